@@ -1,0 +1,23 @@
+"""What both the tests and the examples in docstrings need."""
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+import lightning_glorot
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setenv("GLOROT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _names_in_examples(doctest_namespace: dict[str, object]) -> None:
+    public = {name: getattr(lightning_glorot, name) for name in lightning_glorot.__all__}
+    doctest_namespace.update(public, torch=torch, nn=nn, Trainer=Trainer)

@@ -1,0 +1,26 @@
+"""One callback base for the Trainers of ``lightning.pytorch`` and of ``pytorch_lightning``.
+
+Each package, when imported, redirects the messages of both to its own logger. Importing us must
+not undo a user's ``logging.getLogger("lightning.pytorch").setLevel(...)``, so we put that back.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lightning_utilities.core import rank_zero
+
+_users_log = rank_zero.log
+_new = import_module("lightning.pytorch")
+_log = rank_zero.log if _users_log.name == rank_zero.__name__ else _users_log
+_old = import_module("pytorch_lightning")
+rank_zero.log = _log
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+
+    class Callback(_new.Callback, _old.Callback):
+        pass
+
+
+__all__ = ["Callback"]

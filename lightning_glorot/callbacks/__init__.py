@@ -1,0 +1,1 @@
+"""Lightning callbacks, one a file, and what they share."""

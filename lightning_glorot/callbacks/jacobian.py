@@ -1,0 +1,57 @@
+"""Watch the singular values."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from typing_extensions import override
+
+from lightning_glorot.callbacks.monitor import Monitor
+from lightning_glorot.callbacks.task import SideTask, Task
+from lightning_glorot.capture.loss import LossFn
+from lightning_glorot.errors import whole_number
+from lightning_glorot.measuring.jacobians import DEFAULT_EXACT_UP_TO, measure_jacobians
+from lightning_glorot.selection import Layers
+
+
+class JacobianMonitor(Monitor):
+    """Logs what ``probe_jacobians`` finds.
+
+    Tags, followed by ``/<layer>``: the histogram ``jacobian_spectrum`` and the scalar
+    ``jacobian_mean_singular_value``. For the whole network: ``jacobian/mean_square``,
+    ``jacobian/largest``, ``jacobian/smallest`` and ``jacobian/rank``. The tag of an estimate
+    ends in ``/estimated``.
+
+    Args:
+        exact_up_to: A Jacobian with more outputs than this, or more entries than its square, is
+            estimated from matrix-vector products.
+
+    Example:
+        >>> monitor = JacobianMonitor()
+        >>> trainer = Trainer(callbacks=[monitor], max_steps=1, barebones=True)
+        >>> trainer.fit(MLP(1024, 9, [32, 4]), ShapesetDataModule())
+        >>> monitor.snapshot.jacobian.shape, monitor.snapshot.jacobian.rank
+        ((9, 1024), 4)
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        layers: Layers | None = None,
+        probe_batch: Any = None,
+        loss_fn: LossFn | None = None,
+        strict: bool = False,
+        *,
+        exact_up_to: int = DEFAULT_EXACT_UP_TO,
+    ) -> None:
+        super().__init__(every_n_steps, layers, probe_batch, loss_fn, strict)
+        self.exact_up_to = whole_number("exact_up_to", exact_up_to, 0)
+
+    @override
+    def _new_task(self, trainer: Trainer) -> Task:
+        return SideTask(
+            "Jacobians",
+            lambda batch: self._batches.side_pass(trainer, batch),
+            lambda side: measure_jacobians(
+                trainer.lightning_module, self._selection, side, self.exact_up_to
+            ),
+        )

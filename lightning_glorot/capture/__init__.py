@@ -1,0 +1,1 @@
+"""Observing any network's forward and backward pass without changing it."""

@@ -1,0 +1,268 @@
+"""Decides, as a forward pass runs, what its layers are. It goes by behaviour, never by names."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_glorot.activations import FUNCTIONS, asymptotes, is_torch_activation
+from lightning_glorot.capture.hooks import Call, Hooks
+from lightning_glorot.capture.lineage import Lineage
+from lightning_glorot.selection import Selection
+from lightning_glorot.tensors import first_signal, is_signal
+from lightning_glorot.text import printable
+
+Elementwise = Callable[[Tensor], Tensor]
+
+
+@dataclass(eq=False)
+class Site:
+    """One call of one layer.
+
+    Attributes:
+        start: How many sites had ended when this one began.
+        function: For an activation, what it computes, with the options of this call.
+        source: The module with weights that last acted on its input.
+        dropped: Whether it turned out not to be a layer of its own.
+    """
+
+    name: str
+    kind: str
+    start: int
+    function: Elementwise | None = None
+    asymptotes: tuple[float, float] | None = None
+    source: nn.Module | None = None
+    dropped: bool = False
+
+
+@dataclass
+class _Frame:
+    """A module whose forward method is running."""
+
+    module: nn.Module
+    start: int
+    kind: str | None = None
+    had_softmax: bool = False
+    # While the module may yet prove to be an activation: its site, and what it has computed.
+    candidate: Site | None = None
+    has_input: bool = False
+    calls: list[str] = field(default_factory=list)
+
+
+class LayerFinder:
+    """Finds activations, residual blocks, attention and recurrent layers.
+
+    A subclass says what to do with their tensors. Where a network has none of these, its layers
+    are the modules with weights.
+    """
+
+    def __init__(self, model: nn.Module, selection: Selection | None, *, live: bool) -> None:
+        self.hooks = Hooks(self)
+        self.lineage = Lineage()
+        self.not_measured: dict[str, list[str]] = {}
+        self.entered: dict[nn.Module, int] = {}
+        self._names = {module: name for name, module in model.named_modules()}
+        self._selection = selection
+        self._live = live
+        self._frames = [_Frame(model, 0)]
+        self._sites: list[Site] = []
+        self._fallbacks: list[Site] = []
+        self._running: Site | None = None
+
+    def on_input(self, site: Site, s: Tensor) -> None:
+        """The tensor whose gradient counts: an activation's input, another layer's output."""
+
+    def on_output(self, site: Site, z: Tensor) -> None:
+        """The layer's output, before anything can change it in place."""
+
+    def layers(self) -> dict[str, Site]:
+        """The sites by unique name, in the order in which they ended."""
+        calls: Counter[str] = Counter()
+        named = {}
+        for site in self._sites or self._fallbacks:
+            calls[site.name] += 1
+            named[site.name if calls[site.name] == 1 else f"{site.name}:{calls[site.name]}"] = site
+        return named
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[module] or "model"
+
+    def is_opaque(self, module: nn.Module) -> bool:
+        if isinstance(module, torch.jit.ScriptModule):
+            reason = "the inside of TorchScript"
+        elif self._live and _may_take_fast_path(module):
+            reason = "the inside of a transformer on its inference fast path"
+        else:
+            return False
+        if module in self._names:
+            self._frames[-1].kind = self._frames[-1].kind or "output"
+            self._note(reason, module)
+        return True
+
+    def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
+        if module not in self._names:
+            return
+        self.entered.setdefault(module, len(self.entered))
+        frame = _Frame(module, len(self._sites))
+        self._frames.append(frame)
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            frame.kind = "recurrent"
+            self._note("the gates inside a recurrent layer", module)
+        elif isinstance(module, nn.MultiheadAttention):
+            frame.kind = "attention"
+        elif _may_be_activation(module) and self._wants(module):
+            frame.candidate = Site(self.name_of(module), "activation", frame.start, function=module)
+            self._offer_input(frame, args)
+
+    def leave(self, module: nn.Module, output: Any) -> None:
+        if not any(frame.module is module for frame in self._frames[1:]):
+            return
+        while (frame := self._frames.pop()).module is not module:
+            pass  # These raised, and the model caught the exception.
+        z = first_signal(output)
+        if z is None:
+            return
+        if has_weights(module):
+            self.lineage.follow_weights(module, z)
+        if self._end_as_activation(frame, z):
+            return
+        site = Site(self.name_of(module), frame.kind or "output", frame.start)
+        if self._selection.has(site.name, module) if self._selection else frame.kind:
+            self._observe(site, z, self._sites)
+        elif has_weights(module) and not (self._selection or self._sites):
+            site.start = len(self._fallbacks)
+            self._observe(site, z, self._fallbacks)
+
+    def before_call(self, call: Call) -> None:
+        frame = self._frames[-1]
+        self._running = None
+        self._offer_input(frame, (call.args, call.kwargs))
+        if call.name not in FUNCTIONS or "out" in call.kwargs:
+            return
+        keywords = dict(call.kwargs)
+        s, *options = call.args or [keywords.pop("input", None)]
+        site = self._functional_site(call.name, call.name)
+        if site and is_signal(s):
+            site.function = lambda x: call_function(x, *options, **keywords)
+            site.asymptotes = asymptotes(call.name, options, keywords)
+            site.source = self.lineage[s].source
+            call_function = call.function  # The closure must not hold the call's input.
+            self._running = site
+            self.on_input(site, s)
+
+    def after_call(self, call: Call, result: Any) -> None:
+        frame = self._frames[-1]
+        is_shortcut = self.lineage.is_shortcut(call)
+        self.lineage.follow_call(call, result)
+        if not is_signal(result):
+            return
+        if frame.candidate and call.name not in _CASTS:
+            frame.calls.append(call.name)
+        if self._running:
+            self.on_output(self._running, result)
+            self._sites.append(self._running)
+            self._running = None
+        elif is_shortcut:
+            self._found_block("residual", "add", result)
+        elif call.name == "softmax" and result.ndim > 2:
+            frame.had_softmax = True
+        elif call.name == "scaled_dot_product_attention" or (
+            frame.had_softmax and call.name in ("matmul", "bmm", "einsum")
+        ):
+            frame.had_softmax = False
+            self._found_block("attention", "attention", result)
+
+    def _found_block(self, kind: str, label: str, result: Tensor) -> None:
+        """A block is seen at its output, unless its module loops over many blocks itself."""
+        frame = self._frames[-1]
+        loops = any(isinstance(child, nn.ModuleList) for child in frame.module.children())
+        if loops or not self._names[frame.module]:
+            if site := self._functional_site(label, kind):
+                self._observe(site, result, self._sites)
+        elif frame.kind != "residual":
+            frame.kind = kind
+
+    def _functional_site(self, label: str, kind: str) -> Site | None:
+        frame = self._frames[-1]
+        owner = self._names[frame.module]
+        name = f"{owner}:{label}" if owner else label
+        wanted = frame.candidate or not self._selection or self._selection.has(name)
+        return Site(name, kind, len(self._sites)) if wanted else None
+
+    def _offer_input(self, frame: _Frame, arguments: Any) -> None:
+        """A module called by keyword shows its input only when it first uses it."""
+        if frame.candidate and not frame.has_input and (s := first_signal(arguments)) is not None:
+            frame.has_input = True
+            frame.candidate.source = self.lineage[s].source
+            self.on_input(frame.candidate, s)
+
+    def _end_as_activation(self, frame: _Frame, z: Tensor) -> bool:
+        """Make one site of an activation module and the functions that it called."""
+        site, inner = frame.candidate, self._sites[frame.start :]
+        if site is None:
+            return False
+        if len(frame.calls) == len(inner) == 1:  # A known function, already measured.
+            site.dropped = True
+            inner[0].name = site.name
+            return True
+        pointwise = frame.calls and all(map(_is_pointwise, frame.calls))
+        if not frame.has_input or not (pointwise or is_torch_activation(frame.module)):
+            site.dropped = True
+            return False
+        for part in inner:  # Such as the tanh inside a GELU that is written out.
+            part.dropped = True
+        self._sites[frame.start :] = [site]
+        self.on_output(site, z)
+        return True
+
+    def _observe(self, site: Site, z: Tensor, sites: list[Site]) -> None:
+        site.source = self.lineage[z].source
+        self.on_input(site, z)
+        self.on_output(site, z)
+        sites.append(site)
+
+    def _wants(self, module: nn.Module) -> bool:
+        return not self._selection or self._selection.has(self.name_of(module), module)
+
+    def _note(self, reason: str, module: nn.Module) -> None:
+        names, name = self.not_measured.setdefault(reason, []), printable(self.name_of(module))
+        if name not in names:
+            names.append(name)
+
+
+def has_weights(module: nn.Module) -> bool:
+    """Whether the module itself holds a weight matrix or a kernel."""
+    parametrized = nn.utils.parametrize.is_parametrized(module)
+    return any(p.ndim > 1 for p in module.parameters(recurse=parametrized))
+
+
+def _may_be_activation(module: nn.Module) -> bool:
+    if type(module).__module__.startswith("torch."):
+        return is_torch_activation(module)
+    return not any(True for _ in (*module.children(), *module.parameters(recurse=False)))
+
+
+def _may_take_fast_path(module: nn.Module) -> bool:
+    if not isinstance(
+        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
+    ):
+        return False
+    first = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
+    learns = torch.is_grad_enabled() and any(p.requires_grad for p in first.parameters())
+    return not (first.training or learns)
+
+
+_CASTS = frozenset({"to", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"})
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    """Ask torch. Operators that it does not list, such as ``__truediv__``, are arithmetic."""
+    operator = getattr(torch.ops.aten, name, None)
+    if name in FUNCTIONS or name == "rsub" or not hasattr(operator, "overloads"):
+        return True
+    return any(torch.Tag.pointwise in getattr(operator, o).tags for o in operator.overloads())

@@ -1,0 +1,56 @@
+"""The entry point: picks a command, and reports a user's mistake without a traceback."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from jsonargparse import ArgumentParser
+
+from lightning_glorot.cli.training import TrainingCLI
+from lightning_glorot.errors import InputError
+from lightning_glorot.experiments.demo import demo
+
+_COMMANDS = {"demo": demo}
+
+# Lightning's advice that a user of this command can do nothing about.
+_NOISE = (".*LeafSpec.*", ".*configure_optimizers` will be overridden", ".*LightningCLI's args")
+
+
+def main() -> None:
+    """Run ``glorot``."""
+    # As under ``python -m``, so that --model my.Module finds the user's own file.
+    sys.path.append(str(Path.cwd()))
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    try:
+        _run(sys.argv[1:])
+    except Exception as error:
+        mistake = _mistake_behind(error)
+        if mistake is None or os.environ.get("GLOROT_DEBUG"):
+            raise
+        sys.exit(f"glorot: error: {mistake}")
+
+
+def _run(args: list[str]) -> None:
+    if args and args[0] in _COMMANDS:
+        command = _COMMANDS[args[0]]
+        parser = ArgumentParser(prog=f"glorot {args[0]}", description=_summary(command))
+        parser.add_function_arguments(command, as_positional=True)
+        command(**parser.parse_args(args[1:]).as_dict())
+    else:
+        others = " ".join(f"`glorot {name}`: {_summary(c)}" for name, c in _COMMANDS.items())
+        TrainingCLI(epilog=others)
+
+
+def _summary(command: object) -> str:
+    return (command.__doc__ or "").partition("\n")[0]
+
+
+def _mistake_behind(error: BaseException | None) -> BaseException | None:
+    """jsonargparse wraps what a constructor raises."""
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    while error is not None and not isinstance(error, InputError | MisconfigurationException):
+        error = error.__cause__
+    return error

@@ -1,0 +1,155 @@
+"""``glorot fit``, ``validate`` and ``test``: a LightningCLI with defaults that run."""
+
+import itertools
+import shlex
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_info
+from typing_extensions import override
+
+from lightning_glorot.callbacks.glorot import GlorotMonitor
+from lightning_glorot.callbacks.monitor import Monitor
+from lightning_glorot.datamodules.base import BaseDataModule
+from lightning_glorot.errors import InputError
+
+CONFIG_VERSION = 1
+_DEFAULT_EPOCHS, _DEFAULT_STEPS, _STEPS_BETWEEN_VALIDATIONS = 10, 10_000, 2_000
+
+
+class TrainingCLI(LightningCLI):
+    """By default: the paper's MLP, on Shapeset, with ``GlorotMonitor``."""
+
+    def __init__(self, epilog: str) -> None:
+        header = [
+            f"lightning.pytorch=={lightning.__version__}",
+            f"lightning-glorot config version {CONFIG_VERSION}",
+        ]
+        super().__init__(
+            save_config_callback=_SaveConfig,
+            save_config_kwargs={"overwrite": True},
+            seed_everything_default=0,
+            parser_kwargs={
+                "prog": "glorot",
+                "description": "See why a deep network won't train.",
+                "epilog": epilog,
+                **{name: {"dump_header": header} for name in self.subcommands()},
+            },
+            parser_class=_Parser,
+        )
+
+    @staticmethod
+    @override
+    def subcommands() -> dict[str, set[str]]:
+        return {k: v for k, v in LightningCLI.subcommands().items() if k != "predict"}
+
+    @override
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        for key, base, default in (
+            ("model", LightningModule, "MLP"),
+            ("data", lightning.LightningDataModule, "ShapesetDataModule"),
+        ):
+            spec = {"class_path": f"lightning_glorot.{default}"}
+            parser.add_subclass_arguments(base, key, fail_untyped=False, default=spec)
+        for name in ("input_size", "num_classes"):
+            parser.link_arguments(f"data.{name}", f"model.init_args.{name}", apply_on="instantiate")
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        super().parse_arguments(parser, args)
+        settings = self.config[self.config.subcommand]
+        path = settings.get("ckpt_path")
+        if path and "://" not in str(path) and str(path) not in ("best", "last", "hpc"):
+            _check_checkpoint(Path(path), settings.model.get("init_args"))
+
+    @override
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init[str(self.subcommand)].trainer
+        named = settings.callbacks or []
+        settings.callbacks = named if isinstance(named, list) else [named]
+        if self.subcommand == "fit":
+            if not any(isinstance(callback, Monitor) for callback in settings.callbacks):
+                settings.callbacks.append(GlorotMonitor())
+            kwargs = {**_limits(settings, self._is_endless()), **kwargs}
+        return super().instantiate_trainer(**kwargs)
+
+    def after_fit(self) -> None:
+        """Keep the final weights, which Lightning does only at the end of an epoch."""
+        saver: Any = self.trainer.checkpoint_callback
+        log_dir = self.trainer.log_dir
+        if getattr(saver, "dirpath", None) and not self.trainer.fast_dev_run:
+            path = Path(saver.dirpath, "final.ckpt")
+            self.trainer.save_checkpoint(path)
+            self.trainer.print(f"Saved {path}")
+        if self.trainer.loggers and not self.trainer.fast_dev_run:
+            self.trainer.print(
+                f"To see the layers: tensorboard --logdir {shlex.quote(str(log_dir))}"
+            )
+
+    def _is_endless(self) -> bool:
+        is_ours = isinstance(self.datamodule, BaseDataModule)
+        return is_ours and not isinstance(self.datamodule.train_dataloader(), Sized)
+
+
+def _limits(settings: Any, endless: bool) -> dict[str, Any]:
+    """Fill in what makes a run validate and end by itself."""
+    has_steps = settings.max_steps != -1
+    if not endless or isinstance(settings.limit_train_batches, int):
+        unlimited = settings.max_epochs is None and not (has_steps or settings.max_time)
+        return {"max_epochs": _DEFAULT_EPOCHS} if unlimited else {}
+    if (settings.max_epochs or 0) > 0 and not (has_steps or settings.max_time):
+        raise InputError(
+            "This training set is endless, so its first epoch never ends. Set --trainer.max_steps, "
+            "or an epoch's length with --trainer.limit_train_batches."
+        )
+    steps = settings.max_steps if has_steps or settings.max_time else _DEFAULT_STEPS
+    limits: dict[str, Any] = {"max_steps": steps}
+    if settings.val_check_interval is None:
+        interval = (
+            min(steps, _STEPS_BETWEEN_VALIDATIONS) if steps > 0 else _STEPS_BETWEEN_VALIDATIONS
+        )
+        limits["val_check_interval"] = interval * settings.accumulate_grad_batches
+    return limits
+
+
+def _check_checkpoint(path: Path, given: Any) -> None:
+    """Lightning lets a checkpoint override --model.* in silence."""
+    try:
+        stored = torch.load(path, "cpu", weights_only=True).get("hyper_parameters", {})
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load the checkpoint {path}: {reason}") from error
+    overridden = [
+        f"{name}={stored[name]!r}"
+        for name, value in (given.as_dict() if given else {}).items()
+        if name in stored and stored[name] != value
+    ]
+    if overridden:
+        rank_zero_info(f"The checkpoint's settings replace --model's: {', '.join(overridden)}.")
+
+
+class _Parser(LightningArgumentParser):
+    @override
+    def error(self, message: str, ex: Exception | None = None) -> Any:
+        """Spare the user pages of usage."""
+        if not self.exit_on_error:
+            return super().error(message, ex)
+        raise InputError(f"{message}\nSee `glorot fit --help`.")
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Resuming into a logger's old version keeps its config, instead of aborting on it."""
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        path = Path(trainer.log_dir or "", self.config_filename)  # All ranks must ask for it.
+        if trainer.is_global_zero and not self.already_saved and path.is_file():
+            backups = (path.with_suffix(f".{n}.yaml") for n in itertools.count(1))
+            path.rename(next(backup for backup in backups if not backup.exists()))
+        super().setup(trainer, pl_module, stage)

@@ -1,0 +1,1 @@
+"""Labelled images, in batches whose order depends on the seed alone."""

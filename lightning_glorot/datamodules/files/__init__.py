@@ -1,0 +1,1 @@
+"""From a user's files to tensors: a source gives rows, which are decoded once and cached."""

@@ -1,0 +1,81 @@
+"""Any image file becomes bytes ``[height, width, channels]``, as a viewer would show it."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from lightning_glorot.datamodules.files.source import Row
+from lightning_glorot.errors import InputError
+from lightning_glorot.text import printable
+
+MOST_PIXELS = 170_000_000
+LONGEST_DEFAULT_SIDE = 224
+
+
+class Unreadable(InputError):
+    """A file that is no image, or a damaged one."""
+
+
+def decode(row: Row, size: tuple[int, int], channels: int | None) -> np.ndarray:
+    """Scale and crop to ``size``, (height, width). With ``channels=None``, grey stays grey."""
+    try:
+        with _open(row) as file:
+            ImageOps.exif_transpose(file, in_place=True)
+            image = _opaque_bytes(file)
+            image = image.convert("L") if channels == 1 else image
+            if image.size != size[::-1]:
+                image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
+            pixels = np.asarray(image).reshape(*size, -1)
+    except InputError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        raise Unreadable(
+            f"Cannot read the image {printable(row.name)} ({type(error).__name__}). Mend or remove "
+            "it, or set skip_unreadable=True."
+        ) from error
+    return pixels[..., :1] if (pixels == pixels[..., :1]).all() else pixels
+
+
+def usual_size(rows: Iterable[Row]) -> tuple[int, int]:
+    """The commonest (height, width) of these images, scaled down if it is large."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    for row in rows:
+        try:
+            with _open(row) as image:
+                on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+                sizes[image.size if on_its_side else image.size[::-1]] += 1
+        except InputError:
+            raise
+        except Exception:
+            continue  # ``decode`` will name it.
+    height, width = max(sorted(sizes), key=sizes.__getitem__, default=(1, 1))
+    shrink = min(1, LONGEST_DEFAULT_SIDE / max(height, width))
+    return max(1, round(height * shrink)), max(1, round(width * shrink))
+
+
+def _open(row: Row) -> Image.Image:
+    """Read the header alone, and refuse a huge image before it takes any memory."""
+    try:
+        image = Image.open(io.BytesIO(row.data) if isinstance(row.data, bytes) else row.data or "")
+        if image.width * image.height <= MOST_PIXELS:
+            return image
+        image.close()
+    except Image.DecompressionBombError:
+        pass
+    raise InputError(f"{printable(row.name)} has more than {MOST_PIXELS:,} pixels. Scale it down.")
+
+
+def _opaque_bytes(image: Image.Image) -> Image.Image:
+    """Mode L or RGB. Pillow's own conversion would clip deep images, not scale them."""
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image) / (1 if image.mode == "F" else 65535)
+        if not (values.min() >= 0 and values.max() <= 1):
+            raise ValueError("its values have no known range")
+        return Image.fromarray(np.rint(values * 255).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")

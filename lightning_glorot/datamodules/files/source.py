@@ -1,0 +1,84 @@
+"""What a source of labelled images offers."""
+
+import hashlib
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_HASHED_BYTES = 2**31
+
+
+class Row(NamedTuple):
+    """One image, not yet decoded. ``name`` tells the user which it is."""
+
+    name: str
+    label: str | None
+    data: bytes | Path | None
+
+
+class Source(ABC):
+    """Labelled images in splits, among "train", "validation" and "test"."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the content does."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int | None]:
+        """The splits, each with its number of rows if that is known beforehand."""
+
+    @abstractmethod
+    def rows(self, split: str) -> Iterator[Row]: ...
+
+    @abstractmethod
+    def declared_classes(self) -> Sequence[str]:
+        """The classes in label order, if the source lists them."""
+
+
+def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """All files below a folder, in one order on any system, less what systems leave behind."""
+    inside = above | {folder.resolve()}
+    for path in visible_entries(folder):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in inside:  # A link may point back up.
+            yield from visible_files(path, inside)
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    entries = (p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir")))
+    return sorted(entries, key=lambda path: (in_natural_order(path.name), path.name))
+
+
+def in_natural_order(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts 10 after 9, and ignores letter case and how accents are stored."""
+    parts = re.findall(r"(\D*)(\d*)", normalized(name).casefold())
+    return [(text, int(digits or -1)) for text, digits in parts]
+
+
+def normalized(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def fingerprint_files(root: Path, files: Iterable[Path]) -> str:
+    """Hash names and content; past 2 GiB, where that would be slow, names, sizes and times."""
+    stats = {path: path.stat() for path in files if path.exists()}
+    is_small = sum(stat.st_size for stat in stats.values()) <= _HASHED_BYTES
+    digest = hashlib.sha256()
+    for path, stat in stats.items():
+        times = None if is_small else (stat.st_mtime_ns, stat.st_ctime_ns)
+        digest.update(ascii((path.relative_to(root).parts, stat.st_size, times)).encode())
+        if is_small:
+            with path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+    return digest.hexdigest()

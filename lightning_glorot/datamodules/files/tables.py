@@ -1,0 +1,216 @@
+"""Anything that ``datasets`` can load, from the Hub or from disk, as a stream."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_glorot.datamodules.files.source import (
+    SPLITS,
+    Row,
+    Source,
+    fingerprint_files,
+    normalized,
+    visible_files,
+)
+from lightning_glorot.errors import InputError
+from lightning_glorot.text import some
+
+
+class HubUnreachable(InputError):
+    """There is no telling what the Hub holds, so the last cached copy will do."""
+
+
+class TableSource(Source):
+    """``location`` is a local path, or as a string the id of a repository on the Hub."""
+
+    def __init__(
+        self, location: Path | str, image_column: str | None, label_column: str | None
+    ) -> None:
+        self._location = location
+        self._asked = image_column, label_column
+
+    @override
+    def fingerprint(self) -> str:
+        if isinstance(self._location, Path):
+            return fingerprint_files(self._location, self._files)
+        from huggingface_hub import HfApi
+
+        with self._explained():
+            return str(HfApi().dataset_info(self._location, timeout=20).sha)
+
+    @override
+    def sizes(self) -> dict[str, int | None]:
+        return {split: self._size(split) for split in self._splits}
+
+    @override
+    def declared_classes(self) -> Sequence[str]:
+        return getattr(self._features("train")[self._columns[1]], "names", ())
+
+    @override
+    def rows(self, split: str) -> Iterator[Row]:
+        from datasets import Image
+
+        image_column, label_column = self._columns
+        features = self._features(split)
+        if label_column not in features:
+            return
+        names = getattr(features[label_column], "names", None)
+        with self._explained():
+            stream = self._splits[split].cast_column(image_column, Image(decode=False))
+            for index, row in enumerate(stream):
+                image = row[image_column] or {"bytes": None, "path": None}
+                known_as = image["path"] or row.get("__key__")
+                name = f"row {index} of {split}" + (f" ({known_as})" if known_as else "")
+                yield Row(name, _label(row[label_column], names), _content(image))
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        if not isinstance(self._location, Path):
+            return []
+        return list(visible_files(self._location)) if self._location.is_dir() else [self._location]
+
+    @cached_property
+    def _parquet(self) -> dict[str, list[Path]]:
+        """Local parquet files by split, unless a data set card says how to read them."""
+        if any(
+            path.name == "README.md" and b"configs:" in path.read_bytes() for path in self._files
+        ):
+            return {}
+        splits: dict[str, list[Path]] = {}
+        for path in self._files:
+            if path.suffix.lower() == ".parquet":
+                words = re.findall("[a-z]+", str(path.relative_to(self._location)).lower())
+                split = next((SPLITS[word] for word in words if word in SPLITS), "")
+                splits.setdefault(split, []).append(path)
+        if "" in splits and "train" in splits:
+            raise InputError(
+                f"Cannot tell which split {some([p.name for p in splits['']])} belongs to. "
+                "Put train, validation or test in the name of each parquet file or its folder."
+            )
+        return {split or "train": paths for split, paths in splits.items()}
+
+    @cached_property
+    def _splits(self) -> dict[str, Any]:
+        import datasets
+
+        with self._explained():
+            if self._parquet:  # One by one, since an unlabelled split may lack a column.
+                found = {split: _stream_parquet(paths) for split, paths in self._parquet.items()}
+            elif any(path.name == "state.json" for path in self._files):
+                saved = datasets.load_from_disk(str(self._location))
+                found = saved if isinstance(saved, dict) else {"train": saved}
+            else:
+                found = datasets.load_dataset(str(self._location), streaming=True)
+        splits = {SPLITS[str(k).lower()]: v for k, v in found.items() if str(k).lower() in SPLITS}
+        if "train" not in splits:
+            raise InputError(f"{self._location} has no train split, only: {some(list(found))}.")
+        return splits
+
+    def _size(self, split: str) -> int | None:
+        if self._parquet:
+            from pyarrow.parquet import read_metadata
+
+            return sum(read_metadata(path).num_rows for path in self._parquet[split])
+        listed = (self._splits[split].info.splits or {}).get(split)
+        return getattr(listed, "num_examples", None) or None
+
+    def _features(self, split: str) -> Any:
+        if self._splits[split].features is None:
+            raise InputError(f"{self._location} does not say what its columns hold.")
+        return self._splits[split].features
+
+    @cached_property
+    def _columns(self) -> tuple[str, str]:
+        from datasets import ClassLabel, Image
+
+        features = self._features("train")
+        images = [
+            name
+            for name, kind in features.items()
+            if isinstance(kind, Image)
+            or (isinstance(kind, dict) and set(kind) == {"bytes", "path"})
+        ]
+        plain = [
+            n for n, k in features.items() if re.search("int|string|bool", getattr(k, "dtype", ""))
+        ]
+        labels = (
+            [name for name, kind in features.items() if isinstance(kind, ClassLabel)]
+            or [name for name in plain if re.search("label|class|cls|categ|target", name.lower())]
+            or plain
+        )
+        return (
+            self._column("image_column", self._asked[0], images, list(features)),
+            self._column("label_column", self._asked[1], labels, list(features)),
+        )
+
+    def _column(self, option: str, asked: str | None, fitting: list[str], all_: list[str]) -> str:
+        if asked in all_ or (asked is None and len(fitting) == 1):
+            return asked or fitting[0]
+        problem = f"Each of {some(fitting)} could be" if fitting else "No column looks like"
+        problem = f"There is no column {asked!r} to be" if asked else problem
+        raise InputError(
+            f"{problem} the {option.replace('_', ' ')} of {self._location}. "
+            f"Set {option} to one of: {some(all_, most=20)}."
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn the many errors of ``datasets`` and its clients into one that says what to do."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise _explanation(self._location, error) from error
+
+
+def _explanation(location: Path | str, error: Exception) -> InputError:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(location, Path):
+        return InputError(f"Could not read {location} as a data set ({cause}).")
+    if "gated" in cause.lower():
+        return InputError(
+            f"{location} is a gated repository. Accept its terms at "
+            f"https://huggingface.co/datasets/{location}, then run `hf auth login`."
+        )
+    if status in (401, 404) or "NotFound" in type(error).__name__:
+        return InputError(
+            f"{location} is neither a local path nor a data set that you can read on the Hugging "
+            "Face Hub. Check source=, or run `hf auth login` if it is private."
+        )
+    return HubUnreachable(
+        f"Could not fetch {location} from the Hugging Face Hub ({cause}). "
+        "Check the network, or pass a local copy as source=."
+    )
+
+
+def _stream_parquet(paths: list[Path]) -> Any:
+    from datasets import IterableDataset
+
+    return IterableDataset.from_parquet([glob.escape(str(path.absolute())) for path in paths])
+
+
+def _label(value: Any, names: Sequence[str] | None) -> str | None:
+    """The class's name. As on the Hub, -1 stands for no label where the classes are listed."""
+    if value is None or value == "" or (names is not None and value < 0):
+        return None
+    return normalized(str(value)) if names is None else names[value]
+
+
+def _content(image: dict[str, Any]) -> bytes | Path | None:
+    path = image["path"]
+    if image["bytes"] or not path:
+        return image["bytes"]
+    if "://" not in path:
+        return Path(path)
+    import fsspec
+
+    with fsspec.open(path) as file:
+        return file.read()

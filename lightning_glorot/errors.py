@@ -1,0 +1,41 @@
+"""The error for a user's mistake, and the checks that raise it."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """Something that the user can put right. The command line prints it without a traceback."""
+
+
+def one_of(what: str, name: object, choices: Collection[str]) -> str:
+    """Return the choice that ``name`` spells, in any letter case."""
+    if isinstance(name, str) and name.strip().lower() in choices:
+        return name.strip().lower()
+    raise InputError(f"Unknown {what} {name!r}. Choose from: {', '.join(choices)}.")
+
+
+def whole_number(what: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    """Return ``value`` if it is an integer within the limits."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    raise InputError(f"Expected {what} to be a whole number {limits}, got {value!r}.")
+
+
+def number_between(what: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    """Return ``value`` if it lies strictly between the limits."""
+    if isinstance(value, Real) and low < float(value) < high:
+        return float(value)
+    limits = f"above {low:g}" if high == math.inf else f"strictly between {low:g} and {high:g}"
+    raise InputError(f"Expected {what} to be a finite number {limits}, got {value!r}.")
+
+
+def check_version(what: str, found: object, supported: int) -> None:
+    """Refuse stored data that a later release wrote."""
+    if not isinstance(found, int) or found > supported:
+        raise InputError(
+            f"The {what} has format version {found!r}, and this release reads up to {supported}. "
+            "Upgrade lightning-glorot."
+        )

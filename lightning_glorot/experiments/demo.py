@@ -1,0 +1,78 @@
+"""The contrast at the heart of Glorot and Bengio (2010), in two minutes and with no download."""
+
+import logging
+import shlex
+import sys
+from pathlib import Path
+
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_glorot.callbacks.glorot import GlorotMonitor
+from lightning_glorot.datamodules.shapeset import ShapesetDataModule
+from lightning_glorot.errors import whole_number
+from lightning_glorot.measuring.probe import probe
+from lightning_glorot.mlp import MLP
+from lightning_glorot.records import Snapshot
+from lightning_glorot.text import table
+
+_DEPTH, _WIDTH = 12, 256
+
+
+def demo(out: str = "lightning_logs/demo", steps: int = 5000) -> None:
+    """Train a deep tanh network under the standard and the normalized initialization.
+
+    Args:
+        out: The folder for TensorBoard's files.
+        steps: Updates for each of the two runs.
+    """
+    whole_number("steps", steps)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    data = ShapesetDataModule(batch_size=64)
+    starts, errors = {}, {}
+    for init in ("standard", "normalized"):
+        print(f"Training {_DEPTH} tanh layers of {_WIDTH} on Shapeset, {init} initialization")
+        starts[init], errors[init] = _train(init, data, Path(out), steps)
+
+    print("\nStandard deviations before the first update:\n")
+    print(_side_by_side(starts))
+    print(f"\nTest error after {steps:,} updates (guessing errs 83.3%):")
+    for init, error in errors.items():
+        print(f"  {init:<10}  {error:.1%}")
+    tensorboard = Path(sys.executable).with_name("tensorboard")
+    command = [str(tensorboard) if tensorboard.exists() else "tensorboard", "--logdir", out]
+    print(f"\nSee why in the Images, Histograms and Custom Scalars tabs:\n  {shlex.join(command)}")
+
+
+def _train(init: str, data: ShapesetDataModule, out: Path, steps: int) -> tuple[Snapshot, float]:
+    seed_everything(0, verbose=False)
+    model = MLP(data.input_size, data.num_classes, [_WIDTH] * _DEPTH, init=init, lr=0.03)
+    start = probe(model, data.probe_batch())
+    trainer = Trainer(
+        max_steps=steps,
+        val_check_interval=min(steps, 1000),
+        callbacks=[GlorotMonitor(), TQDMProgressBar(refresh_rate=100)],
+        logger=TensorBoardLogger(out, init, default_hp_metric=False),
+        devices=1,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, data)
+    return start, trainer.test(model, data, verbose=False)[0]["test_error"]
+
+
+def _side_by_side(starts: dict[str, Snapshot]) -> str:
+    fields = {"activations": "activation_std", "gradients": "backprop_std"}
+    columns = [(init, label) for init in starts for label in fields]
+    rows = [
+        [
+            name,
+            *(
+                f"{getattr(starts[init].layers[name], fields[label]):.1e}"
+                for init, label in columns
+            ),
+        ]
+        for name in starts["standard"].layers
+    ]
+    return table(["", *(init for init, _ in columns)], [["layer", *(c for _, c in columns)], *rows])

@@ -1,0 +1,1 @@
+"""Setting weights so that activations and gradients survive depth."""

@@ -1,0 +1,90 @@
+"""Rules for drawing weights."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lightning_glorot.errors import number_between, one_of
+from lightning_glorot.initialization.weights import Weight
+
+
+class Strategy(ABC):
+    """The base of the strategies, by which a YAML file can name one."""
+
+    @abstractmethod
+    def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
+        """Draw one block of a weight, in place."""
+
+
+@dataclass(frozen=True)
+class VarianceScaling(Strategy):
+    """Independent weights, and zero biases.
+
+    Var[W] = gain² / fan
+
+    Args:
+        fan: "in", "out", or their "mean".
+        gain: The factor on the standard deviation.
+        distribution: "uniform", "normal", or "truncated_normal" (cut at two deviations).
+
+    Example:
+        >>> layer = nn.Linear(400, 900)
+        >>> _ = initialize(layer, VarianceScaling(fan="out", gain=3.0))
+        >>> round(layer.weight.std().item(), 2)
+        0.1
+
+    Reference: Glorot and Bengio (2010), for the defaults.
+    """
+
+    fan: str = "mean"
+    gain: float = 1.0
+    distribution: str = "uniform"
+
+    def __post_init__(self) -> None:
+        number_between("gain", self.gain)
+        distributions = ("uniform", "normal", "truncated_normal")
+        object.__setattr__(self, "fan", one_of("fan", self.fan, ("in", "out", "mean")))
+        object.__setattr__(
+            self, "distribution", one_of("distribution", self.distribution, distributions)
+        )
+
+    def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
+        fans = {"in": weight.fan_in, "out": weight.fan_out}
+        std = self.gain / math.sqrt(fans.get(self.fan, (weight.fan_in + weight.fan_out) / 2))
+        if self.distribution == "uniform":
+            nn.init.uniform_(block, -math.sqrt(3) * std, math.sqrt(3) * std, generator=generator)
+        elif self.distribution == "normal":
+            nn.init.normal_(block, std=std, generator=generator)
+        else:
+            nn.init.trunc_normal_(block, generator=generator).mul_(std / _TRUNCATED_STD)
+
+
+@dataclass(frozen=True)
+class Orthogonal(Strategy):
+    """Weights whose singular values all equal ``gain``, and zero biases.
+
+    A kernel ``[out, in, ...]`` counts as the matrix ``[out, in × ...]``.
+
+    Example:
+        >>> layer = nn.Linear(4, 4)
+        >>> _ = initialize(layer, Orthogonal(gain=2.0))
+        >>> torch.allclose(layer.weight @ layer.weight.T, 4 * torch.eye(4), atol=1e-5)
+        True
+
+    Reference: Saxe, McClelland and Ganguli (2014).
+    """
+
+    gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        number_between("gain", self.gain)
+
+    def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
+        nn.init.orthogonal_(block, self.gain, generator=generator)
+
+
+# The deviation of a standard normal that is cut at ±2.
+_TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(math.sqrt(2)))

@@ -1,0 +1,80 @@
+"""The weight matrices and kernels of any model, with their true fans."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from lightning_glorot.capture.finder import has_weights
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter, seen as equal blocks along its first axis that are each a map of their own.
+
+    The blocks are a convolution's groups, a recurrent layer's gates, or attention's Q, K and V.
+
+    Attributes:
+        fan_in: How many inputs one output sums, on average.
+        fan_out: How many outputs one input reaches, on average.
+    """
+
+    module: nn.Module
+    parameter: nn.Parameter
+    bias: nn.Parameter | None
+    fan_in: float
+    fan_out: float
+    blocks: int = 1
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.chunk(self.blocks)
+
+
+def weights_of(module: nn.Module) -> Iterator[Weight]:
+    """The module's own weights, where it is known which axis is the input."""
+    own = dict(module.named_parameters(recurse=False))
+    for name, parameter in own.items():
+        if "weight" in name and parameter.ndim > 1 and (layout := _layout(module, name, parameter)):
+            bias = own.get("in_proj_bias" if "proj" in name else name.replace("weight", "bias"))
+            yield Weight(module, parameter, bias, *layout)
+
+
+def is_left_out(module: nn.Module) -> bool:
+    """Whether the module has weights that ``weights_of`` cannot vouch for."""
+    is_plumbing = isinstance(module, nn.utils.parametrize.ParametrizationList)
+    return has_weights(module) and not is_plumbing and not any(weights_of(module))
+
+
+def _layout(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float, int] | None:
+    rows, columns, *kernel = weight.shape
+    if name.endswith(("_orig", "_g", "_v")):  # The raw part of a weight or spectral norm.
+        return None
+    if isinstance(module, _CONVOLUTIONS):
+        taps = math.prod(kernel)
+        fan_in = module.in_channels / module.groups * taps
+        fan_out = module.out_channels / module.groups * taps
+        # With a stride, each position on the finer grid meets only some of the taps.
+        stride = math.prod(map(min, module.stride, kernel))
+        if module.transposed:
+            return fan_in / stride, fan_out, module.groups
+        return fan_in, fan_out / stride, module.groups
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        gates = 1 if "_hr" in name else rows // module.hidden_size
+        return columns, rows // gates, gates
+    if isinstance(module, nn.MultiheadAttention):
+        return columns, module.embed_dim, rows // module.embed_dim
+    if isinstance(module, nn.Bilinear):
+        return columns * kernel[0], rows * kernel[0], 1
+    if isinstance(module, nn.Linear):
+        return columns, rows, 1
+    # A dense layer of someone's own: its bias tells which axis is the output.
+    bias = getattr(module, "bias", None)
+    if name == "weight" and not kernel and isinstance(bias, Tensor) and bias.ndim == 1:
+        return (columns, rows, 1) if len(bias) == rows else (rows, columns, 1)
+    return None

@@ -1,0 +1,1 @@
+"""From a model and a batch to a Snapshot, with or without a Trainer."""

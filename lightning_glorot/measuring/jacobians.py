@@ -1,0 +1,182 @@
+"""The Jacobian of each layer and of the whole network, at one example."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_glorot.capture.finder import LayerFinder, Site, has_weights
+from lightning_glorot.capture.loss import LossFn, default_loss
+from lightning_glorot.capture.no_trace import no_trace
+from lightning_glorot.errors import InputError, whole_number
+from lightning_glorot.measuring.measurement import SidePass
+from lightning_glorot.measuring.probe import prepare
+from lightning_glorot.measuring.readings import sentences
+from lightning_glorot.measuring.spectra import Point, pull_back, spectrum
+from lightning_glorot.records import LayerStats, Snapshot, Spectrum
+from lightning_glorot.selection import Layers, Selection
+from lightning_glorot.statistics.reduce import summarize
+from lightning_glorot.tensors import first_signal, is_sharded, map_tensors, tensors_in
+
+DEFAULT_EXACT_UP_TO = 2048
+
+# Primes, so that the axis of the copies is not mistaken for another.
+_COPIES = (251, 131, 61, 23, 11, 5)
+_VALUES_IN_GRAPH = 2**22
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def probe_jacobians(
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    layers: Layers | None = None,
+    exact_up_to: int = DEFAULT_EXACT_UP_TO,
+) -> Snapshot:
+    """Measure ∂z/∂(the layer before) for each layer, and ∂output/∂input, and leave no trace.
+
+    They are taken at the first example of the batch, with dropout off. A batch norm in training
+    mode is held at the statistics of the whole batch. For token ids, the input is the embedding.
+
+    Args:
+        model: Any module.
+        batch: As for ``probe``, with the examples along the first axis.
+        loss_fn: As for ``probe``. It only serves to run the model.
+        layers: Name globs or module types. Each Jacobian then spans from one chosen layer to the
+            next.
+        exact_up_to: A Jacobian with more outputs than this, or more entries than its square, is
+            estimated from matrix-vector products.
+
+    Returns:
+        A Snapshot with ``.jacobian``, and the ``jacobian`` fields of its layers.
+
+    Example:
+        >>> net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(20)))
+        >>> _ = initialize(net, "orthogonal")
+        >>> whole = probe_jacobians(net, torch.randn(4, 16)).jacobian
+        >>> round(whole.largest, 3), round(whole.smallest, 3), whole.rank
+        (1.0, 1.0, 16)
+    """
+    model, selection, side = prepare(model, batch, loss_fn, layers)
+    return measure_jacobians(model, selection, side, whole_number("exact_up_to", exact_up_to, 0))
+
+
+def measure_jacobians(
+    model: nn.Module, selection: Selection | None, side: SidePass, exact_up_to: int
+) -> Snapshot:
+    if any(map(is_sharded, model.parameters())):
+        return Snapshot(not_measured=("Jacobians of a sharded model",))
+    # Fused attention has no second derivative, and cuDNN's RNNs none at all in eval mode.
+    with no_trace(model), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        batch = side.make_batch()
+        if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
+            model.float()
+            batch = map_tensors(lambda t: t.float() if t.is_floating_point() else t, batch)
+        size = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+        if not size:
+            raise InputError("Expected a batch with examples along the first axis of its tensors.")
+
+        _hold_batch_statistics(model)
+        with torch.no_grad():
+            trial = _Graph(model, selection, size).build(side, map_tensors(Tensor.clone, batch))
+        model.eval().requires_grad_(True)
+        fitting = (n for n in _COPIES if n * trial.values / size <= _VALUES_IN_GRAPH)
+        graph = _Graph(model, selection, next(fitting, _COPIES[-1]))
+        return graph.build(side, graph.copies_of_first(batch, size)).snapshot(exact_up_to)
+
+
+def _hold_batch_statistics(model: nn.Module) -> None:
+    """Make the next pass leave its own statistics behind as the running ones."""
+    for module in model.modules():
+        if isinstance(module, _BATCH_NORMS) and module.training:
+            module.momentum = 1.0
+
+
+class _Graph(LayerFinder):
+    """Remembers where the input, each layer and the output lie in the autograd graph."""
+
+    def __init__(self, model: nn.Module, selection: Selection | None, copies: int) -> None:
+        super().__init__(model, selection, live=False)
+        self.values = 0
+        self._model, self._copies = model, copies
+        self._points: dict[Site, Point | None] = {}
+        self._inputs: list[Point | None] = []
+        self._embedding: Point | None = None
+        self._output: Point | None = None
+
+    def copies_of_first(self, batch: Any, size: int) -> Any:
+        def repeat(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 0 or len(tensor) != size:
+                return tensor
+            copies = tensor[:1].repeat_interleave(self._copies, 0)
+            if copies.is_floating_point():
+                copies = copies.requires_grad_().clone()  # A leaf could not be changed in place.
+                self._inputs.append(Point.of(copies, self._copies))
+            return copies
+
+        return map_tensors(repeat, batch)
+
+    def build(self, side: SidePass, batch: Any) -> "_Graph":
+        self.hooks.attach()
+        try:
+            (side.loss_fn or default_loss)(self._model, batch)
+        finally:
+            self.hooks.detach()
+        if self.hooks.fault:
+            raise self.hooks.fault
+        return self
+
+    def on_output(self, site: Site, z: Tensor) -> None:
+        self.values += z.numel()
+        self._points[site] = Point.of(z, self._copies)
+
+    def leave(self, module: nn.Module, output: Any) -> None:
+        super().leave(module, output)
+        if module not in self.entered or (z := first_signal(output)) is None:
+            return
+        if point := Point.of(z, self._copies):
+            if isinstance(module, nn.Embedding):
+                self._embedding = self._embedding or point
+            if module is self._model or any(map(has_weights, module.modules())):
+                self._output = point
+
+    def snapshot(self, exact_up_to: int) -> Snapshot:
+        sites = self.layers()
+        points = [self._points.get(site) for site in sites.values()]
+        inputs = [*self._inputs, self._embedding]
+        layers = {}
+        for (name, site), point in zip(sites.items(), points, strict=True):
+            earlier = [*reversed(points[: site.start]), *inputs]
+            layers[name] = _layer_stats(site, _from_first_ancestor(point, earlier, exact_up_to))
+        whole = _from_first_ancestor(self._output, inputs, exact_up_to)
+        missing = [name for name, stats in layers.items() if stats.jacobian is None]
+        missing += [] if whole else ["the whole network"]
+        notes = {"Jacobians that autograd cannot follow example by example": missing}
+        return Snapshot(layers, jacobian=whole, not_measured=sentences(notes if missing else {}))
+
+
+def _from_first_ancestor(
+    output: Point | None, candidates: list[Point | None], exact_up_to: int
+) -> Spectrum | None:
+    if output is None:
+        return None
+    for source in filter(None, candidates):
+        try:
+            connected = pull_back(output, source, output.zeros()) is not None
+        except RuntimeError:  # A reentrant checkpoint lies between them.
+            return None
+        if connected:
+            return spectrum(output, source, exact_up_to)
+    return None
+
+
+def _layer_stats(site: Site, found: Spectrum | None) -> LayerStats:
+    values = torch.tensor(found.values, dtype=torch.float64) if found and found.values else None
+    return LayerStats(
+        kind=site.kind,
+        jacobian=found,
+        jacobian_spectrum=None if values is None else summarize(values).histogram(),
+        jacobian_mean_singular_value=found.mean if found else None,
+    )

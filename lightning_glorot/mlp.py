@@ -1,0 +1,193 @@
+"""The network of Glorot and Bengio (2010)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, is_dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchmetrics import MeanMetric
+from typing_extensions import override
+
+from lightning_glorot.activations import make_activation
+from lightning_glorot.errors import InputError, check_version, number_between, one_of, whole_number
+from lightning_glorot.initialization.initialize import STRATEGIES, initialize
+from lightning_glorot.initialization.strategies import Strategy
+
+CHECKPOINT_VERSION = 1
+_MOST_WEIGHTS = 4_000_000_000
+_AN_OBJECT = "an object of class "
+
+
+class MLP(LightningModule):
+    """A plain deep network, trained by SGD.
+
+    It maps ``[batch, ...]``, flattened to ``[batch, input_size]``, to logits
+    ``[batch, num_classes]``. It logs ``train_``, ``val_`` and ``test_`` ``loss`` and ``error``.
+
+    Args:
+        input_size: How many values one example has.
+        num_classes: How many classes there are.
+        hidden_sizes: The width of each hidden layer.
+        activation: "sigmoid", "tanh", "softsign", "relu", "leaky_relu", "elu", "selu", "gelu",
+            "silu", "softplus", "identity", or a module, of which each layer gets a copy.
+        init: A strategy of ``initialize``, by name or as an object.
+        loss: "cross_entropy", or "quadratic": ½‖softmax − one-hot‖².
+        lr: The learning rate.
+
+    Example:
+        >>> model = MLP(28 * 28, 10, hidden_sizes=[64, 32], activation="softsign")
+        >>> model(torch.rand(5, 1, 28, 28)).shape
+        torch.Size([5, 10])
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        num_classes: int,
+        hidden_sizes: Sequence[int] = (1000,) * 5,
+        activation: str | nn.Module = "tanh",
+        init: str | Strategy = "normalized",
+        loss: str = "cross_entropy",
+        lr: float = 0.01,
+    ) -> None:
+        super().__init__()
+        widths = _widths(input_size, hidden_sizes, num_classes)
+        self.input_size, self.num_classes = widths[0], widths[-1]
+        self.loss = one_of("loss", loss, ("cross_entropy", "quadratic"))
+        self.lr = number_between("lr", lr)
+        activation, init = _restored("activation", activation), _restored("init", init)
+        # Only plain values, so that a checkpoint loads with weights_only.
+        self.save_hyperparameters(
+            {
+                "input_size": self.input_size,
+                "num_classes": self.num_classes,
+                "hidden_sizes": widths[1:-1],
+                "activation": _stored(activation),
+                "init": _stored(init),
+                "loss": self.loss,
+                "lr": self.lr,
+            }
+        )
+        template = make_activation(activation)
+        self.linears = nn.ModuleList(nn.Linear(*fans) for fans in pairwise(widths))
+        self.activations = nn.ModuleList(make_activation(template) for _ in widths[1:-1])
+        initialize(self, init, layers="linears")
+        # NaN is what a diverged run should show, and the default would leave it out.
+        self.means = nn.ModuleDict(
+            {
+                f"{stage}_{name}": MeanMetric(nan_strategy="disable")
+                for stage in ("val", "test")
+                for name in ("loss", "error")
+            }
+        )
+
+    @override
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_size(math.prod(x.shape[1:]))
+        x = x.flatten(1)
+        for linear, activation in zip(self.linears, self.activations, strict=False):
+            x = activation(linear(x))
+        return self.linears[-1](x)
+
+    @override
+    def setup(self, stage: str) -> None:
+        data = getattr(self.trainer, "datamodule", None)
+        self._check_size(getattr(data, "input_size", self.input_size))
+        if getattr(data, "num_classes", 0) > self.num_classes:
+            raise InputError(
+                f"The data has {data.num_classes} classes and the model {self.num_classes}. "  # type: ignore[union-attr]
+                "Build the model with num_classes=data.num_classes."
+            )
+
+    @override
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        losses, errors = self._losses_and_errors(batch)
+        loss = losses.mean()
+        self.log("train_loss", loss, prog_bar=True)
+        self.log("train_error", errors.mean())
+        return loss
+
+    @override
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._evaluate("val", batch)
+
+    @override
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._evaluate("test", batch)
+
+    @override
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lightning_glorot_version"] = CHECKPOINT_VERSION
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        found = checkpoint.get("lightning_glorot_version", CHECKPOINT_VERSION)
+        check_version("checkpoint", found, CHECKPOINT_VERSION)
+
+    def _losses_and_errors(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        images, labels = batch
+        logits = self(images)
+        errors = (logits.argmax(1) != labels).float()
+        if self.loss == "quadratic":
+            residuals = logits.softmax(1) - F.one_hot(labels, self.num_classes)
+            return residuals.square().sum(1) / 2, errors
+        return F.cross_entropy(logits, labels, reduction="none"), errors
+
+    def _evaluate(self, stage: str, batch: Sequence[Tensor]) -> None:
+        for name, values in zip(("loss", "error"), self._losses_and_errors(batch), strict=True):
+            mean: Any = self.means[f"{stage}_{name}"]
+            mean.update(values)
+            self.log(f"{stage}_{name}", mean, prog_bar=name == "error")
+
+    def _check_size(self, size: int) -> None:
+        if size != self.input_size:
+            raise InputError(
+                f"The data has {size} values an example and the model takes {self.input_size}. "
+                f"Use the data that it was made for, or build it with input_size={size}."
+            )
+
+
+def _widths(input_size: int, hidden_sizes: Sequence[int], num_classes: int) -> list[int]:
+    if isinstance(hidden_sizes, int | str):
+        raise InputError(f"Expected hidden_sizes to be a list like [64, 64], got {hidden_sizes!r}.")
+    widths = [
+        whole_number("input_size", input_size),
+        *(whole_number("each of hidden_sizes", width) for width in hidden_sizes),
+        whole_number("num_classes", num_classes, 2),
+    ]
+    whole_number("the number of weights", sum(map(math.prod, pairwise(widths))), 1, _MOST_WEIGHTS)
+    return widths
+
+
+_OUR_STRATEGIES = {
+    f"lightning_glorot.{type(strategy).__name__}": type(strategy)
+    for strategy in STRATEGIES.values()
+}
+
+
+def _stored(value: Any) -> str | dict[str, Any]:
+    """A name, one of our strategies as LightningCLI would write it, or a note to ask for it."""
+    path = f"lightning_glorot.{type(value).__name__}"
+    if type(value) is _OUR_STRATEGIES.get(path) and is_dataclass(value):
+        return {"class_path": path, "init_args": asdict(value)}  # type: ignore[arg-type]
+    return value if isinstance(value, str) else _AN_OBJECT + type(value).__name__
+
+
+def _restored(argument: str, value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(_AN_OBJECT):
+        raise InputError(
+            f"This model was built with {value} as its {argument}, which a checkpoint cannot "
+            f"hold. Pass it again: MLP.load_from_checkpoint(path, {argument}=...)."
+        )
+    if isinstance(value, Mapping) and value.get("class_path") in _OUR_STRATEGIES:
+        return _OUR_STRATEGIES[value["class_path"]](**value.get("init_args", {}))
+    return value

@@ -1,0 +1,103 @@
+"""Summaries that merge exactly, be they of two chunks of a tensor or of two ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightning_glorot.records import Histogram
+
+BINS = 128
+
+
+@dataclass
+class Summary:
+    """Counts and moments of some values.
+
+    Bin k holds [k·width, (k+1)·width) and the width is a power of two. So any two summaries have
+    edges in common, and their counts add up without anyone having agreed on a range.
+    """
+
+    non_finite: int = 0
+    saturated: int = 0
+    low: float = math.nan
+    high: float = math.nan
+    mean: float = math.nan
+    std: float = math.nan
+    width: float = 1.0
+    first_bin: int = 0
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Rows of (|value|, how often), for percentiles.
+    magnitudes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
+
+    @property
+    def num(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    def percentile(self, fraction: float) -> float:
+        """A percentile of |value|, interpolated between ranks as NumPy does."""
+        if not self.num:
+            return math.nan
+        values, weights = self.magnitudes[self.magnitudes[:, 0].argsort()].T
+        rank = fraction * (self.num - 1)
+        around = np.searchsorted(weights.cumsum(), [math.floor(rank), math.ceil(rank)], "right")
+        below, above = np.minimum(values[around], max(-self.low, self.high))
+        return float(below + (above - below) * (rank % 1))
+
+    def histogram(self) -> Histogram:
+        counts = np.trim_zeros(self.counts, "b").tolist()
+        edges = [(self.first_bin + k) * self.width for k in range(len(counts) + 1)]
+        return Histogram(
+            edges=tuple(edges) if counts else (),
+            counts=tuple(counts),
+            num=self.num,
+            non_finite=self.non_finite,
+            min=self.low,
+            max=self.high,
+            mean=self.mean,
+            std=self.std,
+        )
+
+
+def merge(summaries: Sequence[Summary]) -> Summary:
+    """The summary of all the values together."""
+    if len(summaries) == 1:
+        return summaries[0]
+    non_finite = sum(summary.non_finite for summary in summaries)
+    parts = [summary for summary in summaries if summary.num]
+    if not parts:
+        return Summary(non_finite)
+
+    low, high = min(part.low for part in parts), max(part.high for part in parts)
+    width = max(part.width for part in parts)
+    while high // width - low // width >= BINS:
+        width *= 2
+    first_bin = int(low // width)
+    counts = np.zeros(BINS, np.int64)
+    for part in parts:
+        filled = np.flatnonzero(part.counts)
+        bins = (part.first_bin + filled) * part.width // width - first_bin
+        np.add.at(counts, bins.astype(np.int64).clip(0, BINS - 1), part.counts[filled])
+
+    # The law of total variance, in bin widths so that no square leaves the range of a float.
+    weights = [part.num for part in parts]
+    means, stds = np.array([(part.mean, part.std) for part in parts]).T / width
+    mean = np.average(means, weights=weights)
+    variance = np.average(stds**2 + (means - mean) ** 2, weights=weights)
+    return Summary(
+        non_finite=non_finite,
+        saturated=sum(part.saturated for part in parts),
+        low=low,
+        high=high,
+        mean=float(mean * width),
+        std=math.sqrt(variance) * width,
+        width=width,
+        first_bin=first_bin,
+        counts=counts,
+        magnitudes=np.concatenate([part.magnitudes for part in parts]),
+    )

@@ -1,0 +1,1 @@
+"""Snapshots go to TensorBoard and other loggers. Nothing here computes a statistic."""

@@ -1,0 +1,132 @@
+"""The by-depth picture. Pillow draws it, since matplotlib costs as much as a measurement."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+from lightning_glorot.records import Snapshot
+
+_WIDTH, _HEIGHT, _HEADER = 480, 330, 44
+_LEFT, _TOP, _RIGHT, _BOTTOM = 66, 36, 22, 52
+_NOW, _THEN, _BROKEN, _GRID, _INK = "#1565c0", "#b0b0b0", "#d32f2f", "#e6e6e6", "#222222"
+
+
+class _Panel(NamedTuple):
+    title: str
+    field: str
+    histogram: str  # The one that counts this field's NaN and inf.
+    logarithmic: bool = True
+
+
+_PANELS = (
+    _Panel("Activation std", "activation_std", "activations"),
+    _Panel("Back-propagated gradient std", "backprop_std", "backprop_gradients"),
+    _Panel("Weight gradient std", "weight_gradient_std", "weight_gradients"),
+    _Panel("Saturated values", "saturation", "activations", logarithmic=False),
+    _Panel("Dead units", "dead_units", "activations", logarithmic=False),
+    _Panel("Update / weight", "update_ratio", "weight_gradients"),
+    _Panel("Jacobian: mean singular value", "jacobian_mean_singular_value", "jacobian_spectrum"),
+)
+
+
+def by_depth(now: Snapshot, then: Snapshot | None = None) -> Image.Image | None:
+    """A panel for each statistic that was measured, over all layers, with ``then`` in grey."""
+    panels = [p for p in _PANELS if any(v is not None for v in _series(now, p).values())]
+    if not panels:
+        return None
+    columns = min(len(panels), 2)
+    size = (columns * _WIDTH, _HEADER + math.ceil(len(panels) / columns) * _HEIGHT)
+    image = Image.new("RGB", size, "white")
+    legend, x = [(f"step {now.step}", _NOW)], 20.0
+    legend += [(f"step {then.step}", _THEN)] if then else []
+    legend += [("x NaN or inf", _BROKEN)] if any(_broken(now, p) for p in panels) else []
+    for text, colour in legend:
+        ImageDraw.Draw(image).text((x, 10), text, colour, _font(22))
+        x += _font(22).getlength(text) + 30
+    for index, panel in enumerate(panels):
+        row, column = divmod(index, columns)
+        image.paste(_draw(panel, now, then), (column * _WIDTH, _HEADER + row * _HEIGHT))
+    return image
+
+
+def _is_of_weights(panel: _Panel) -> bool:
+    return panel.histogram == "weight_gradients"
+
+
+def _series(snapshot: Snapshot, panel: _Panel) -> dict[str, float | None]:
+    if _is_of_weights(panel):
+        matrices = snapshot.parameters.items()
+        return {name: getattr(s, panel.field) for name, s in matrices if len(s.shape) > 1}
+    return {name: getattr(stats, panel.field) for name, stats in snapshot.layers.items()}
+
+
+def _broken(snapshot: Snapshot, panel: _Panel) -> set[str]:
+    return {name for name, count in snapshot.non_finite(panel.histogram).items() if count}
+
+
+def _draw(panel: _Panel, now: Snapshot, then: Snapshot | None) -> Image.Image:
+    current = _series(now, panel)
+    earlier = _series(then, panel) if then else {}
+    lines = [([earlier.get(name) for name in current], _THEN), (list(current.values()), _NOW)]
+    values = [v for line, _ in lines for v in line if v is not None and math.isfinite(v)]
+    height_of, ticks = _log_axis(values) if panel.logarithmic else _percent_axis()
+
+    def x(index: int) -> float:
+        return _LEFT + (index + 0.5) / len(current) * (_WIDTH - _LEFT - _RIGHT)
+
+    def y(height: float) -> float:
+        return _HEIGHT - _BOTTOM - height * (_HEIGHT - _TOP - _BOTTOM)
+
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    draw = ImageDraw.Draw(image)
+    draw.text((_LEFT, 4), panel.title, _INK, _font(20))
+    for height, label in ticks:
+        draw.line([(_LEFT, y(height)), (_WIDTH - _RIGHT, y(height))], _GRID)
+        draw.text((_LEFT - 8, y(height)), label, _INK, _font(15), anchor="rm")
+    for index in range(0, len(current), math.ceil(len(current) / 12)):
+        draw.text((x(index), y(0) + 8), str(index + 1), _INK, _font(15), anchor="mt")
+    caption = f"{'weight matrix' if _is_of_weights(panel) else 'layer'}, from input to output"
+    draw.text((_WIDTH / 2, _HEIGHT - 6), caption, _INK, _font(15), anchor="mb")
+
+    for line, colour in lines:
+        finite = [(i, v) for i, v in enumerate(line) if v is not None and math.isfinite(v)]
+        points = [(x(index), y(height_of(value))) for index, value in finite]
+        draw.line(points, colour, width=2)
+        radius = 4 if len(current) <= 40 else 2
+        for px, py in points:
+            draw.ellipse([px - radius, py - radius, px + radius, py + radius], colour)
+    broken = _broken(now, panel)
+    for index, name in enumerate(current):
+        if name in broken:
+            draw.text((x(index), y(1)), "x", _BROKEN, _font(22), anchor="mm")
+    return image
+
+
+_Axis = tuple[Callable[[float], float], list[tuple[float, str]]]
+
+
+def _log_axis(values: Sequence[float]) -> _Axis:
+    """At least two decades, so that a level line looks level. Exact zeros get a line below."""
+    exponents = [math.log10(value) for value in values if value > 0] or [0.0]
+    high = math.ceil(max(exponents))
+    low = min(math.floor(min(exponents)), high - 2)
+    stride = math.ceil((high - low) / 6)
+    floor = low - stride * (0 in values)
+
+    def height_of(value: float) -> float:
+        return (math.log10(value) - floor) / (high - floor) if value > 0 else 0.0
+
+    ticks = [((e - floor) / (high - floor), f"1e{e}") for e in range(low, high + 1, stride)]
+    return height_of, ticks + [(0.0, "0")] * (floor < low)
+
+
+def _percent_axis() -> _Axis:
+    return float, [(quarter / 4, f"{25 * quarter}%") for quarter in range(5)]
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
