@@ -57,7 +57,7 @@ class MLP(LightningModule):
     ) -> None:
         super().__init__()
         widths = _widths(input_size, hidden_sizes, num_classes)
-        self.input_size, self.num_classes = widths[0], widths[-1]
+        self.input_size, *hidden_sizes, self.num_classes = widths
         self.loss = one_of("loss", loss, ("cross_entropy", "quadratic"))
         self.lr = number_between("lr", lr)
         activation, init = _restored("activation", activation), _restored("init", init)
@@ -66,7 +66,7 @@ class MLP(LightningModule):
             {
                 "input_size": self.input_size,
                 "num_classes": self.num_classes,
-                "hidden_sizes": widths[1:-1],
+                "hidden_sizes": hidden_sizes,
                 "activation": _stored(activation),
                 "init": _stored(init),
                 "loss": self.loss,
@@ -75,7 +75,7 @@ class MLP(LightningModule):
         )
         template = make_activation(activation)
         self.linears = nn.ModuleList(nn.Linear(*fans) for fans in pairwise(widths))
-        self.activations = nn.ModuleList(make_activation(template) for _ in widths[1:-1])
+        self.activations = nn.ModuleList(make_activation(template) for _ in hidden_sizes)
         initialize(self, init, layers="linears")
         # NaN is what a diverged run should show, and the default would leave it out.
         self.means = nn.ModuleDict(

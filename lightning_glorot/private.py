@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from lightning.fabric.loggers.logger import _DummyExperiment
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -79,6 +80,11 @@ def logger_step(trainer: Trainer) -> int:
 def batches_consumed(trainer: Trainer) -> int:
     """How many batches have been trained on, prefetched ones aside."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+
+
+def discard_further_events(logger: Any) -> None:
+    """After a failed write, a TensorBoardLogger would raise at the user's next ``self.log``."""
+    logger._experiment = _DummyExperiment()
 
 
 def as_training_batch(trainer: Trainer, batch: Any) -> Any:

@@ -79,6 +79,9 @@ class LayerFinder:
     def on_output(self, site: Site, z: Tensor) -> None:
         """The layer's output, before anything can change it in place."""
 
+    def on_state(self, site: Site, h: Tensor) -> None:
+        """A recurrent layer's final state. Many models use it, and not the sequence."""
+
     def layers(self) -> dict[str, Site]:
         """The sites by unique name, in the order in which they ended."""
         calls: Counter[str] = Counter()
@@ -105,6 +108,10 @@ class LayerFinder:
 
     def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
         if module not in self._names:
+            if any(
+                True for _ in module.parameters()
+            ):  # Another network, whose layers are not ours.
+                self._frames.append(_Frame(module, len(self._sites)))
             return
         self.entered.setdefault(module, len(self.entered))
         frame = _Frame(module, len(self._sites))
@@ -124,7 +131,7 @@ class LayerFinder:
         while (frame := self._frames.pop()).module is not module:
             pass  # These raised, and the model caught the exception.
         z = first_signal(output)
-        if z is None:
+        if z is None or module not in self._names:
             return
         if has_weights(module):
             self.lineage.follow_weights(module, z)
@@ -133,6 +140,8 @@ class LayerFinder:
         site = Site(self.name_of(module), frame.kind or "output", frame.start)
         if self._selection.has(site.name, module) if self._selection else frame.kind:
             self._observe(site, z, self._sites)
+            if isinstance(module, nn.RNNBase) and (state := first_signal(output[1:])) is not None:
+                self.on_state(site, state)
         elif has_weights(module) and not (self._selection or self._sites):
             site.start = len(self._fallbacks)
             self._observe(site, z, self._fallbacks)
@@ -180,7 +189,7 @@ class LayerFinder:
         """A block is seen at its output, unless its module loops over many blocks itself."""
         frame = self._frames[-1]
         loops = any(isinstance(child, nn.ModuleList) for child in frame.module.children())
-        if loops or not self._names[frame.module]:
+        if loops or not self._names.get(frame.module):
             if site := self._functional_site(label, kind):
                 self._observe(site, result, self._sites)
         elif frame.kind != "residual":
@@ -188,7 +197,8 @@ class LayerFinder:
 
     def _functional_site(self, label: str, kind: str) -> Site | None:
         frame = self._frames[-1]
-        owner = self._names[frame.module]
+        if (owner := self._names.get(frame.module)) is None:
+            return None
         name = f"{owner}:{label}" if owner else label
         wanted = frame.candidate or not self._selection or self._selection.has(name)
         return Site(name, kind, len(self._sites)) if wanted else None
@@ -256,7 +266,9 @@ def _may_take_fast_path(module: nn.Module) -> bool:
     return not (first.training or learns)
 
 
-_CASTS = frozenset({"to", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"})
+_CASTS = frozenset(
+    {"to", "detach", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"}
+)
 
 
 @functools.cache

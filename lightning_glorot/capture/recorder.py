@@ -54,6 +54,13 @@ class LayerRecorder(LayerFinder):
         if self._gradients:
             self.hooks.on_gradient(s, receive)
 
+    def on_state(self, site: Site, h: Tensor) -> None:
+        def receive(gradient: Tensor) -> None:
+            self._ledger.summarize((site, "state_gradients"), gradient, factor=self.gradient_factor)
+
+        if self._gradients:
+            self.hooks.on_gradient(h, receive)
+
     def on_output(self, site: Site, z: Tensor) -> None:
         if self._margin is None:
             return

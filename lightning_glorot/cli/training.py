@@ -85,7 +85,7 @@ class TrainingCLI(LightningCLI):
         log_dir = self.trainer.log_dir
         if getattr(saver, "dirpath", None) and not self.trainer.fast_dev_run:
             path = Path(saver.dirpath, "final.ckpt")
-            self.trainer.save_checkpoint(path)
+            self.trainer.save_checkpoint(path, weights_only=False)  # With the optimizer.
             self.trainer.print(f"Saved {path}")
         if self.trainer.loggers and not self.trainer.fast_dev_run:
             self.trainer.print(
@@ -128,7 +128,7 @@ def _check_checkpoint(path: Path, given: Any) -> None:
     overridden = [
         f"{name}={stored[name]!r}"
         for name, value in (given.as_dict() if given else {}).items()
-        if name in stored and stored[name] != value
+        if name in stored and value not in (None, stored[name])
     ]
     if overridden:
         rank_zero_info(f"The checkpoint's settings replace --model's: {', '.join(overridden)}.")

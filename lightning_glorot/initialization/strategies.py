@@ -44,7 +44,7 @@ class VarianceScaling(Strategy):
     distribution: str = "uniform"
 
     def __post_init__(self) -> None:
-        number_between("gain", self.gain)
+        object.__setattr__(self, "gain", number_between("gain", self.gain))
         distributions = ("uniform", "normal", "truncated_normal")
         object.__setattr__(self, "fan", one_of("fan", self.fan, ("in", "out", "mean")))
         object.__setattr__(
@@ -80,7 +80,7 @@ class Orthogonal(Strategy):
     gain: float = 1.0
 
     def __post_init__(self) -> None:
-        number_between("gain", self.gain)
+        object.__setattr__(self, "gain", number_between("gain", self.gain))
 
     def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
         nn.init.orthogonal_(block, self.gain, generator=generator)

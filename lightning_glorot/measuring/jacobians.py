@@ -23,7 +23,7 @@ DEFAULT_EXACT_UP_TO = 2048
 
 # Primes, so that the axis of the copies is not mistaken for another.
 _COPIES = (251, 131, 61, 23, 11, 5)
-_VALUES_IN_GRAPH = 2**22
+_VALUES_IN_GRAPH = 2**20
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -79,10 +79,12 @@ def measure_jacobians(
             raise InputError("Expected a batch with examples along the first axis of its tensors.")
 
         _hold_batch_statistics(model)
-        with torch.no_grad():
-            trial = _Graph(model, selection, size).build(side, map_tensors(Tensor.clone, batch))
+        trial_batch = map_tensors(Tensor.clone, batch)
+        widths = [n / size for n in _Graph(model, selection, size).build(side, trial_batch).sizes]
         model.eval().requires_grad_(True)
-        fitting = (n for n in _COPIES if n * trial.values / size <= _VALUES_IN_GRAPH)
+        # Each copy gives a row of an exact Jacobian, but an estimate needs only a few.
+        most = _COPIES[-2] if max(widths, default=0) > exact_up_to else _COPIES[0]
+        fitting = (n for n in _COPIES if n <= most and n * sum(widths) <= _VALUES_IN_GRAPH)
         graph = _Graph(model, selection, next(fitting, _COPIES[-1]))
         return graph.build(side, graph.copies_of_first(batch, size)).snapshot(exact_up_to)
 
@@ -99,7 +101,7 @@ class _Graph(LayerFinder):
 
     def __init__(self, model: nn.Module, selection: Selection | None, copies: int) -> None:
         super().__init__(model, selection, live=False)
-        self.values = 0
+        self.sizes: list[int] = []
         self._model, self._copies = model, copies
         self._points: dict[Site, Point | None] = {}
         self._inputs: list[Point | None] = []
@@ -129,7 +131,7 @@ class _Graph(LayerFinder):
         return self
 
     def on_output(self, site: Site, z: Tensor) -> None:
-        self.values += z.numel()
+        self.sizes.append(z.numel())
         self._points[site] = Point.of(z, self._copies)
 
     def leave(self, module: nn.Module, output: Any) -> None:

@@ -121,6 +121,9 @@ class Measurement:
         fields: dict[Any, dict[str, Any]] = {}
         for (owner, name), summary in summaries.items():
             fields.setdefault(owner, {})[name] = summary
+        for found in fields.values():
+            if "state_gradients" in found:
+                found.setdefault("backprop_gradients", found.pop("state_gradients"))
         layers = {
             name: Reading(
                 fields.get(site, {}),

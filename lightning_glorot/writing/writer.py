@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_glorot import private
 from lightning_glorot.records import HISTOGRAMS, Histogram, Snapshot
 from lightning_glorot.writing.tags import MOST_LAYERS, MOST_PARAMETERS, Labels
 
@@ -43,8 +44,15 @@ class Writer:
 
     def write(self, source: str, snapshot: Snapshot, step: int, *, everything: bool) -> None:
         """Write a monitor's snapshot: every layer, or an even sample if there are too many."""
-        if not (self._boards or self._others):
-            return
+        try:
+            if self._boards or self._others:
+                self._write(source, snapshot, step, everything)
+        except OSError:
+            for logger in self._boards:
+                private.discard_further_events(logger)
+            raise
+
+    def _write(self, source: str, snapshot: Snapshot, step: int, everything: bool) -> None:
         scalars, histograms, remarks = self._tagged(snapshot, everything)
         scalars = {tag: value for tag, value in scalars.items() if self._claim(tag, step)}
         histograms = {tag: value for tag, value in histograms.items() if self._claim(tag, step)}

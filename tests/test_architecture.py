@@ -1,0 +1,63 @@
+"""Imports point one way, and hooks and private names each have one home."""
+
+import ast
+import re
+
+import lightning_glorot
+from tests.helpers import ROOT
+
+PACKAGE = ROOT / "lightning_glorot"
+SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+
+LEVELS = [
+    {"errors", "text", "tensors", "private", "lanczos", "both_lightnings"},
+    {"records", "activations"},
+    {"statistics", "theory", "selection"},
+    {"capture", "writing"},
+    {"measuring"},
+    {"initialization"},
+    {"callbacks", "mlp", "datamodules"},
+    {"experiments"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+
+def test_imports_point_one_way():
+    for path, source in SOURCES.items():
+        own = path.parts[0].removesuffix(".py")
+        for imported in re.findall(r"from lightning_glorot(?:\.| import )(\w+)", source):
+            assert imported == own or LEVEL[imported] < LEVEL[own], (path, imported)
+
+
+def test_one_module_owns_every_hook():
+    owners = [
+        path.as_posix()
+        for path, source in SOURCES.items()
+        if re.search(r"register_\w*hook", source)
+    ]
+    assert owners == ["capture/hooks.py"]
+
+
+def test_one_module_owns_other_libraries_private_names():
+    def names(source):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                yield node.attr
+            elif isinstance(node, ast.ImportFrom):
+                yield from (*node.module.split("."), *(alias.name for alias in node.names))
+
+    ours = set(re.findall(r"(?:self\.|def )(_\w+)", "".join(SOURCES.values()))) | {"_replace"}
+    users = {
+        path.as_posix()
+        for path, source in SOURCES.items()
+        if any(re.match("_[^_]", name) and name not in ours for name in names(source))
+    }
+    assert users == {"private.py"}
+
+
+def test_public_names_have_an_example_and_a_reference_entry():
+    reference = (ROOT / "docs/api.md").read_text()
+    for name in lightning_glorot.__all__:
+        assert ">>>" in getattr(lightning_glorot, name).__doc__ and f"`{name}" in reference, name
