@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 import lightning_glorot
+from lightning_glorot import theory
 
 
 @pytest.fixture(autouse=True)
@@ -20,4 +21,5 @@ def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
 @pytest.fixture(autouse=True)
 def _names_in_examples(doctest_namespace: dict[str, object]) -> None:
     public = {name: getattr(lightning_glorot, name) for name in lightning_glorot.__all__}
+    public |= {name: getattr(theory, name) for name in theory.__all__}
     doctest_namespace.update(public, torch=torch, nn=nn, Trainer=Trainer)

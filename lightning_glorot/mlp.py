@@ -57,26 +57,20 @@ class MLP(LightningModule):
     ) -> None:
         super().__init__()
         widths = _widths(input_size, hidden_sizes, num_classes)
-        self.input_size, *hidden_sizes, self.num_classes = widths
-        self.loss = one_of("loss", loss, ("cross_entropy", "quadratic"))
-        self.lr = number_between("lr", lr)
-        activation, init = _restored("activation", activation), _restored("init", init)
-        # Only plain values, so that a checkpoint loads with weights_only.
-        self.save_hyperparameters(
-            {
-                "input_size": self.input_size,
-                "num_classes": self.num_classes,
-                "hidden_sizes": hidden_sizes,
-                "activation": _stored(activation),
-                "init": _stored(init),
-                "loss": self.loss,
-                "lr": self.lr,
-            }
+        input_size, *hidden_sizes, num_classes = widths
+        self.input_size, self.num_classes = input_size, num_classes
+        self.loss = loss = one_of("loss", loss, ("cross_entropy", "quadratic"))
+        self.lr = lr = number_between("lr", lr)
+        template, strategy = (
+            make_activation(_restored("activation", activation)),
+            _restored("init", init),
         )
-        template = make_activation(activation)
         self.linears = nn.ModuleList(nn.Linear(*fans) for fans in pairwise(widths))
         self.activations = nn.ModuleList(make_activation(template) for _ in hidden_sizes)
-        initialize(self, init, layers="linears")
+        initialize(self, strategy, layers="linears")
+        # Lightning saves the arguments as they are now: plain, so that they load with weights_only.
+        activation, init = _stored(activation), _stored(strategy)
+        self.save_hyperparameters()
         # NaN is what a diverged run should show, and the default would leave it out.
         self.means = nn.ModuleDict(
             {
@@ -174,11 +168,11 @@ _OUR_STRATEGIES = {
 }
 
 
-def _stored(value: Any) -> str | dict[str, Any]:
+def _stored(value: Any) -> Any:
     """A name, one of our strategies as LightningCLI would write it, or a note to ask for it."""
     path = f"lightning_glorot.{type(value).__name__}"
     if type(value) is _OUR_STRATEGIES.get(path) and is_dataclass(value):
-        return {"class_path": path, "init_args": asdict(value)}  # type: ignore[arg-type]
+        return {"class_path": path, "init_args": asdict(value)}
     return value if isinstance(value, str) else _AN_OBJECT + type(value).__name__
 
 

@@ -79,7 +79,8 @@ def logger_step(trainer: Trainer) -> int:
 
 def batches_consumed(trainer: Trainer) -> int:
     """How many batches have been trained on, prefetched ones aside."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.total
+    return progress.processed
 
 
 def discard_further_events(logger: Any) -> None:

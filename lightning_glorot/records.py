@@ -1,5 +1,7 @@
 """What a measurement found. Plain values only; ``None`` means not measured, never zero."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lightning_glorot.text import some, table
@@ -57,6 +59,28 @@ class Spectrum:
     smallest: float | None = None
     rank: int | None = None
     values: tuple[float, ...] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, values: Sequence[float], shape: tuple[int, int], eps: float) -> "Spectrum":
+        """From all singular values, the largest first, of a matrix computed to precision eps."""
+        # Independent rounding errors in the entries move a singular value by about this much.
+        noise = values[0] * eps * math.sqrt(sum(shape))
+        return cls(
+            shape=shape,
+            estimated=False,
+            mean_square=sum(value * value for value in values) / len(values),
+            mean=sum(values) / len(values),
+            largest=values[0],
+            smallest=values[-1],
+            rank=sum(value > noise for value in values),
+            values=tuple(values),
+        )
+
+    def __str__(self) -> str:
+        names = ("mean_square", "largest", "smallest", "rank")
+        known = [(name, value) for name in names if (value := getattr(self, name)) is not None]
+        text = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in known)
+        return f"{text} ({'estimated, ' * self.estimated}{self.shape[0]}×{self.shape[1]})"
 
 
 @dataclass(frozen=True)
@@ -119,6 +143,8 @@ class Snapshot:
         layers: By name, in the order of the forward pass.
         parameters: Likewise.
         jacobian: The whole input-output Jacobian, where it was asked for.
+        sharpness: The Hessian's top eigenvalue, likewise.
+        stability_limit: The sharpness past which the optimizer diverges, where that is known.
         not_measured: One sentence for each thing that could not be observed.
         step: The logger's step, or ``None`` outside a Trainer.
 
@@ -131,6 +157,8 @@ class Snapshot:
     layers: dict[str, LayerStats] = field(default_factory=dict)
     parameters: dict[str, ParameterStats] = field(default_factory=dict)
     jacobian: Spectrum | None = None
+    sharpness: float | None = None
+    stability_limit: float | None = None
     not_measured: tuple[str, ...] = ()
     step: int | None = None
 
@@ -138,7 +166,11 @@ class Snapshot:
         layers = self.layers.items()
         columns = [c for c in _COLUMNS if any(getattr(s, c) is not None for _, s in layers)]
         rows = [[name, *(getattr(stats, c) for c in columns)] for name, stats in layers]
-        return "\n".join([table(["layer", *columns], rows), *self.warnings()])
+        lines = [table(["layer", *columns], rows)] if rows else []
+        for name in ("jacobian", "sharpness", "stability_limit"):
+            if (value := getattr(self, name)) is not None:
+                lines.append(f"{name}: {value}")
+        return "\n".join([*lines, *self.warnings()])
 
     def warnings(self) -> list[str]:
         """What the numbers alone would hide: NaN and inf, and what was not measured."""

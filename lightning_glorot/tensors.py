@@ -65,6 +65,11 @@ def first_signal(value: Any) -> Tensor | None:
     return next(filter(is_signal, tensors_in(value)), None)
 
 
+def batch_size(batch: Any) -> int:
+    """The length of the first tensor that has one, or 0."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor. Importing the class to ask would be slow."""
     return hasattr(tensor, "placements")

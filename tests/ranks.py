@@ -109,7 +109,12 @@ def main(accelerator, *cases):
             task, strategy = CASES[case]
             run(f"{case}-alone", task, strategy(), **options)
             for where, batch in (("live", "live"), ("probe", batch_of(0))):
-                kinds = lg.GlorotMonitor, lg.SaturationMonitor, lg.JacobianMonitor
+                kinds = (
+                    lg.GlorotMonitor,
+                    lg.SaturationMonitor,
+                    lg.JacobianMonitor,
+                    lg.SharpnessMonitor,
+                )
                 monitors = [kind(1, probe_batch=batch, strict=True) for kind in kinds]
                 run(f"{case}-{where}", task, strategy(), *monitors, **options)
 

@@ -222,7 +222,7 @@ def test_a_version_1_config_runs_however_it_was_saved(glorot, encode):
         (["fit", "--model.hiden_sizes=[4]"], "hiden_sizes"),
         (["fit", "--data=MNIST"], "MNISTDataModule"),
         (["fit", "--data=MNISTDataModule", "--data.source=/no/such"], "does not exist"),
-        (["fit", "--model.input_size=5"], "1024 values"),
+        (["fit", *SMALL, "--model.input_size=5"], "input_size 1024, not 5"),
         (["fit", "--trainer.max_epochs=3"], "endless"),
         (
             ["fit", "--trainer.callbacks+=GlorotMonitor", "--trainer.callbacks.every_n_steps=0"],
@@ -240,7 +240,7 @@ def test_a_mistake_gets_one_message(glorot, args, message):
 
 def test_a_checkpoint_for_other_data_is_refused(glorot):
     glorot("fit", *SMALL, "--data=ImageDataModule", f"--data.source={write_folder('set')}")
-    with pytest.raises(SystemExit, match="1024 values an example and the model takes 144"):
+    with pytest.raises(SystemExit, match="input_size 1024, not 144"):
         glorot("test", "--ckpt_path", FINAL)
 
 

@@ -58,3 +58,13 @@ def test_the_fine_tuning_examples_on_small_models():
     for name, blocks in (("resnet", 3), ("gpt2", 2)):
         done = python(ROOT / f"examples/finetune_{name}.py", f"--model={name}", "--steps=2")
         assert done.stdout.count(" residual ") == blocks and "stopped measuring" not in done.stderr
+
+
+def test_transferring_a_rate():
+    printed = python(
+        ROOT / "examples/transfer_rate.py", "--shallow=2", "--deep=4", "--steps=5"
+    ).stdout
+    rates = dict(re.findall(r"^  (.+?) +rate (\S+)", printed, re.M))
+    assert len(rates) == 4 and float(rates["1/L rule"]) == pytest.approx(
+        float(rates["unchanged"]) / 2, rel=0.01
+    )

@@ -41,10 +41,9 @@ def test_names_and_litter_do_not_matter():
         "my test [set]", [unicodedata.normalize("NFD", "café au lait"), "test", "train"]
     )
     for n, path in enumerate(list(root.rglob("*.png"))):
-        (path.parent / "val").mkdir(exist_ok=True)
-        path.rename(
-            path.parent / ("val" if n % 2 else "") / f"é test_{99 - n}.{['PNG', 'Png'][n % 2]}"
-        )
+        inner = path.parent / ("val" if n % 2 and path.parent.name != "train" else "")
+        inner.mkdir(exist_ok=True)
+        path.rename(inner / f"é test_{99 - n}.{['PNG', 'Png'][n % 2]}")
         for litter in (".DS_Store", "._0.png", "Thumbs.db", "notes.txt"):
             (path.parent / litter).write_bytes(b"litter")
     for folder in (".ipynb_checkpoints", "__MACOSX"):
@@ -127,6 +126,7 @@ def test_a_test_split_of_minus_ones_is_unlabelled():
     assert sizes(ImageDataModule("set")) == [16, 2, 2]
 
 
+@pytest.mark.filterwarnings("ignore:.*metadata.csv")  # datasets leaves it open.
 def test_other_forms_that_datasets_loads():
     import datasets
 

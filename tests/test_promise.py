@@ -68,6 +68,7 @@ def monitors(where, batch, manual):
         lg.JacobianMonitor(**{**options, "every_n_steps": 4}, loss_fn=loss_fn, exact_up_to=64),
         lg.SaturationMonitor(**{**options, "probe_batch": "live"}),
         lg.GradientMonitor(**options),
+        lg.SharpnessMonitor(**{**options, "every_n_steps": 2}, loss_fn=loss_fn, steps=2),
     ]
 
 

@@ -22,7 +22,8 @@ class GlorotMonitor(Monitor):
 
     Example:
         >>> monitor = GlorotMonitor()
-        >>> trainer = Trainer(callbacks=[monitor], max_steps=1, barebones=True)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[monitor], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [32, 32]), ShapesetDataModule())
         >>> list(monitor.snapshot.layers)
         ['activations.0', 'activations.1']

@@ -18,7 +18,8 @@ class GradientMonitor(Monitor):
 
     Example:
         >>> monitor = GradientMonitor()
-        >>> trainer = Trainer(callbacks=[monitor], max_steps=1, barebones=True)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[monitor], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [64] * 8, init="standard"), ShapesetDataModule())
         >>> first, *_, last = monitor.snapshot.layers.values()
         >>> first.backprop_std < last.backprop_std / 20

@@ -27,7 +27,8 @@ class JacobianMonitor(Monitor):
 
     Example:
         >>> monitor = JacobianMonitor()
-        >>> trainer = Trainer(callbacks=[monitor], max_steps=1, barebones=True)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[monitor], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [32, 4]), ShapesetDataModule())
         >>> monitor.snapshot.jacobian.shape, monitor.snapshot.jacobian.rank
         ((9, 1024), 4)

@@ -25,7 +25,8 @@ class SaturationMonitor(Monitor):
 
     Example:
         >>> monitor = SaturationMonitor(every_n_steps=1)
-        >>> trainer = Trainer(callbacks=[monitor], max_steps=1, barebones=True)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(callbacks=[monitor], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [32, 32], init="standard"), ShapesetDataModule())
         >>> monitor.snapshot.layers["activations.1"].saturation
         0.0

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from lightning_glorot.activations import FUNCTIONS, asymptotes, is_torch_activation
 from lightning_glorot.capture.hooks import Call, Hooks
 from lightning_glorot.capture.lineage import Lineage
+from lightning_glorot.capture.loss import scalar_loss
 from lightning_glorot.selection import Selection
-from lightning_glorot.tensors import first_signal, is_signal
+from lightning_glorot.tensors import first_signal, is_signal, map_tensors
 from lightning_glorot.text import printable
 
 Elementwise = Callable[[Tensor], Tensor]
@@ -82,6 +83,17 @@ class LayerFinder:
     def on_state(self, site: Site, h: Tensor) -> None:
         """A recurrent layer's final state. Many models use it, and not the sequence."""
 
+    def run(self, function: Callable[[Any, Any], Any] | None, batch: Any) -> None:
+        """Watch ``function(model, batch)``, or by default the loss."""
+        model = self._frames[0].module
+        self.hooks.attach()
+        try:
+            function(model, batch) if function else scalar_loss(model, batch, None)
+        finally:
+            self.hooks.detach()
+        if self.hooks.fault:
+            raise self.hooks.fault
+
     def layers(self) -> dict[str, Site]:
         """The sites by unique name, in the order in which they ended."""
         calls: Counter[str] = Counter()
@@ -121,7 +133,7 @@ class LayerFinder:
             self._note("the gates inside a recurrent layer", module)
         elif isinstance(module, nn.MultiheadAttention):
             frame.kind = "attention"
-        elif _may_be_activation(module) and self._wants(module):
+        elif may_be_activation(module) and self._wants(module):
             frame.candidate = Site(self.name_of(module), "activation", frame.start, function=module)
             self._offer_input(frame, args)
 
@@ -156,10 +168,9 @@ class LayerFinder:
         s, *options = call.args or [keywords.pop("input", None)]
         site = self._functional_site(call.name, call.name)
         if site and is_signal(s):
-            site.function = lambda x: call_function(x, *options, **keywords)
+            site.function = functools.partial(_apply, call.function, options, keywords)
             site.asymptotes = asymptotes(call.name, options, keywords)
             site.source = self.lineage[s].source
-            call_function = call.function  # The closure must not hold the call's input.
             self._running = site
             self.on_input(site, s)
 
@@ -244,13 +255,20 @@ class LayerFinder:
             names.append(name)
 
 
+def _apply(function: Callable[..., Tensor], options: Any, keywords: Any, s: Tensor) -> Tensor:
+    """A call again, on another input. PReLU's slope is a tensor, and must match it."""
+    options, keywords = map_tensors(lambda t: t.detach().to(s), (options, keywords))
+    return function(s, *options, **keywords)
+
+
 def has_weights(module: nn.Module) -> bool:
     """Whether the module itself holds a weight matrix or a kernel."""
     parametrized = nn.utils.parametrize.is_parametrized(module)
     return any(p.ndim > 1 for p in module.parameters(recurse=parametrized))
 
 
-def _may_be_activation(module: nn.Module) -> bool:
+def may_be_activation(module: nn.Module) -> bool:
+    """One of torch's, or a user's module with no parts. The latter must then act like one."""
     if type(module).__module__.startswith("torch."):
         return is_torch_activation(module)
     return not any(True for _ in (*module.children(), *module.parameters(recurse=False)))
@@ -274,7 +292,7 @@ _CASTS = frozenset(
 @functools.cache
 def _is_pointwise(name: str) -> bool:
     """Ask torch. Operators that it does not list, such as ``__truediv__``, are arithmetic."""
-    operator = getattr(torch.ops.aten, name, None)
+    operator: Any = getattr(torch.ops.aten, name, None)
     if name in FUNCTIONS or name == "rsub" or not hasattr(operator, "overloads"):
         return True
     return any(torch.Tag.pointwise in getattr(operator, o).tags for o in operator.overloads())

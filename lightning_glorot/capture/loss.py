@@ -14,9 +14,18 @@ from lightning_glorot.tensors import first_signal, is_record
 LossFn = Callable[[Any, Any], Tensor]
 
 
-def default_loss(model: nn.Module, batch: Any) -> Tensor | None:
+def scalar_loss(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Tensor | None:
+    """The loss, or ``None`` where a training step skips the batch."""
+    loss = (loss_fn or _default_loss)(model, batch)
+    if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
+        found = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+        raise InputError(f"Expected the loss to be a scalar tensor, got {found}.")
+    return loss
+
+
+def _default_loss(model: nn.Module, batch: Any) -> Tensor | None:
     """The model's own loss if it has one, else the usual one for the targets."""
-    if has_training_step(model):
+    if _has_training_step(model):
         if not can_repeat_training_step(model):
             raise InputError(
                 "This training_step steps the optimizers or reads the data loader, so it cannot "
@@ -36,7 +45,7 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor | None:
     return _projection(prediction) if targets is None else _supervised(prediction, targets)
 
 
-def has_training_step(model: nn.Module) -> bool:
+def _has_training_step(model: nn.Module) -> bool:
     step = getattr(model, "training_step", None)
     return step is not None and getattr(step, "__qualname__", "") != "LightningModule.training_step"
 

@@ -3,15 +3,18 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from jsonargparse import ArgumentParser
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_glorot.cli.training import TrainingCLI
 from lightning_glorot.errors import InputError
 from lightning_glorot.experiments.demo import demo
+from lightning_glorot.experiments.reproduce import reproduce
 
-_COMMANDS = {"demo": demo}
+_COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "reproduce": reproduce}
 
 # Lightning's advice that a user of this command can do nothing about.
 _NOISE = (".*LeafSpec.*", ".*configure_optimizers` will be overridden", ".*LightningCLI's args")
@@ -40,7 +43,7 @@ def _run(args: list[str]) -> None:
         command(**parser.parse_args(args[1:]).as_dict())
     else:
         others = " ".join(f"`glorot {name}`: {_summary(c)}" for name, c in _COMMANDS.items())
-        TrainingCLI(epilog=others)
+        TrainingCLI(args, epilog=others)
 
 
 def _summary(command: object) -> str:
@@ -49,8 +52,6 @@ def _summary(command: object) -> str:
 
 def _mistake_behind(error: BaseException | None) -> BaseException | None:
     """jsonargparse wraps what a constructor raises."""
-    from lightning.fabric.utilities.exceptions import MisconfigurationException
-
     while error is not None and not isinstance(error, InputError | MisconfigurationException):
         error = error.__cause__
     return error

@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Sized
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import lightning
@@ -15,17 +16,19 @@ from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.monitor import Monitor
+from lightning_glorot.cli.arguments import Parser, in_utf8
 from lightning_glorot.datamodules.base import BaseDataModule
 from lightning_glorot.errors import InputError
 
 CONFIG_VERSION = 1
+_FROM_DATA = ("input_size", "num_classes")
 _DEFAULT_EPOCHS, _DEFAULT_STEPS, _STEPS_BETWEEN_VALIDATIONS = 10, 10_000, 2_000
 
 
 class TrainingCLI(LightningCLI):
     """By default: the paper's MLP, on Shapeset, with ``GlorotMonitor``."""
 
-    def __init__(self, epilog: str) -> None:
+    def __init__(self, args: list[str], epilog: str) -> None:
         header = [
             f"lightning.pytorch=={lightning.__version__}",
             f"lightning-glorot config version {CONFIG_VERSION}",
@@ -40,7 +43,8 @@ class TrainingCLI(LightningCLI):
                 "epilog": epilog,
                 **{name: {"dump_header": header} for name in self.subcommands()},
             },
-            parser_class=_Parser,
+            parser_class=Parser,
+            args=[in_utf8(argument) for argument in args],
         )
 
     @staticmethod
@@ -57,7 +61,7 @@ class TrainingCLI(LightningCLI):
         ):
             spec = {"class_path": f"lightning_glorot.{default}"}
             parser.add_subclass_arguments(base, key, fail_untyped=False, default=spec)
-        for name in ("input_size", "num_classes"):
+        for name in _FROM_DATA:
             parser.link_arguments(f"data.{name}", f"model.init_args.{name}", apply_on="instantiate")
 
     @override
@@ -66,7 +70,26 @@ class TrainingCLI(LightningCLI):
         settings = self.config[self.config.subcommand]
         path = settings.get("ckpt_path")
         if path and "://" not in str(path) and str(path) not in ("best", "last", "hpc"):
-            _check_checkpoint(Path(path), settings.model.get("init_args"))
+            _check_checkpoint(Path(path), _model_arguments(settings))
+
+    @override
+    def instantiate_classes(self) -> None:
+        command = str(self.subcommand)
+        settings = self.config[command]
+        model_class = resolve_name(settings.model.class_path)
+        feeds_itself = model_class.train_dataloader is not LightningModule.train_dataloader
+        data = settings.data and settings.data.as_dict()
+        if feeds_itself and data == self._parser(command).parse_object({}).data.as_dict():
+            settings.data = None  # Our default must not push the model's own data aside.
+        given = _model_arguments(settings)
+        super().instantiate_classes()
+        for name in _FROM_DATA:
+            actual = getattr(self.datamodule, name, None)
+            if actual is not None and given.get(name) not in (None, actual):
+                raise InputError(
+                    f"The data has {name} {actual}, not {given[name]}. Pass the --data that the "
+                    f"model was made for, or leave --model.{name} out."
+                )
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -81,13 +104,15 @@ class TrainingCLI(LightningCLI):
 
     def after_fit(self) -> None:
         """Keep the final weights, which Lightning does only at the end of an epoch."""
+        if self.config["fit"].trainer.fast_dev_run:
+            return
         saver: Any = self.trainer.checkpoint_callback
         log_dir = self.trainer.log_dir
-        if getattr(saver, "dirpath", None) and not self.trainer.fast_dev_run:
+        if getattr(saver, "dirpath", None):
             path = Path(saver.dirpath, "final.ckpt")
             self.trainer.save_checkpoint(path, weights_only=False)  # With the optimizer.
             self.trainer.print(f"Saved {path}")
-        if self.trainer.loggers and not self.trainer.fast_dev_run:
+        if self.trainer.loggers:
             self.trainer.print(
                 f"To see the layers: tensorboard --logdir {shlex.quote(str(log_dir))}"
             )
@@ -95,6 +120,11 @@ class TrainingCLI(LightningCLI):
     def _is_endless(self) -> bool:
         is_ours = isinstance(self.datamodule, BaseDataModule)
         return is_ours and not isinstance(self.datamodule.train_dataloader(), Sized)
+
+
+def _model_arguments(settings: Any) -> dict[str, Any]:
+    model = settings.model.as_dict()
+    return {**model.get("init_args", {}), **model.get("dict_kwargs", {})}
 
 
 def _limits(settings: Any, endless: bool) -> dict[str, Any]:
@@ -118,7 +148,7 @@ def _limits(settings: Any, endless: bool) -> dict[str, Any]:
     return limits
 
 
-def _check_checkpoint(path: Path, given: Any) -> None:
+def _check_checkpoint(path: Path, given: dict[str, Any]) -> None:
     """Lightning lets a checkpoint override --model.* in silence."""
     try:
         stored = torch.load(path, "cpu", weights_only=True).get("hyper_parameters", {})
@@ -127,20 +157,11 @@ def _check_checkpoint(path: Path, given: Any) -> None:
         raise InputError(f"Cannot load the checkpoint {path}: {reason}") from error
     overridden = [
         f"{name}={stored[name]!r}"
-        for name, value in (given.as_dict() if given else {}).items()
+        for name, value in given.items()
         if name in stored and value not in (None, stored[name])
     ]
     if overridden:
         rank_zero_info(f"The checkpoint's settings replace --model's: {', '.join(overridden)}.")
-
-
-class _Parser(LightningArgumentParser):
-    @override
-    def error(self, message: str, ex: Exception | None = None) -> Any:
-        """Spare the user pages of usage."""
-        if not self.exit_on_error:
-            return super().error(message, ex)
-        raise InputError(f"{message}\nSee `glorot fit --help`.")
 
 
 class _SaveConfig(SaveConfigCallback):

@@ -120,8 +120,8 @@ class ImageDataModule(BaseDataModule):
     def _check(self, decoded: "Decoded") -> None:
         self._unreadable = tuple(decoded["unreadable"])
         if self._unreadable:
-            count, names = len(self._unreadable), some(self._unreadable)
-            warnings.warn(f"Skipped {count:,} unreadable images: {names}.", stacklevel=1)
+            count, which = len(self._unreadable), some(self._unreadable)
+            warnings.warn(f"Skipped {count:,} unreadable images: {which}.", stacklevel=1)
         if decoded["unlabelled"]:
             warnings.warn(f"Skipped {decoded['unlabelled']:,} images with no label.", stacklevel=1)
         names = decoded["class_names"]

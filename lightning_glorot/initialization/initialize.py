@@ -10,6 +10,7 @@ from torch import nn
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import is_lazy
 from lightning_glorot.errors import InputError, one_of
+from lightning_glorot.initialization.critical import Critical
 from lightning_glorot.initialization.strategies import Orthogonal, Strategy, VarianceScaling
 from lightning_glorot.initialization.weights import Weight, is_left_out, weights_of
 from lightning_glorot.selection import Layers, Selection
@@ -22,6 +23,7 @@ STRATEGIES: dict[str, Strategy] = {
     "lecun": VarianceScaling("in", 1.0, "normal"),
     "he": VarianceScaling("in", math.sqrt(2), "normal"),
     "orthogonal": Orthogonal(),
+    "critical": Critical(),
 }
 
 
@@ -66,7 +68,7 @@ def initialize(
     Args:
         model: Any module.
         strategy: "standard", "normalized" (or "glorot", "xavier"), "lecun", "he", "orthogonal",
-            or an object with options, such as ``VarianceScaling(fan="out")``.
+            "critical", or an object with options, such as ``VarianceScaling(fan="out")``.
         batch: As for ``probe``. Only a strategy that looks at the forward pass uses it.
         loss_fn: Likewise.
         layers: Name globs or module types to set, with all that is inside them. By default, all.
@@ -97,14 +99,20 @@ def initialize(
             if weight.parameter in chosen and weight.parameter.requires_grad:
                 weights.setdefault(weight.parameter, []).append(weight)
 
-    changed = {}
+    plan = strategy.plan(model, batch, loss_fn)
+    rules = {parameter: plan(uses[0]) for parameter, uses in weights.items()}  # Before any change.
+    changed: dict[str, None] = {}
     with torch.no_grad():
         for parameter, uses in weights.items():
-            parameter.copy_(_draw(strategy, uses[0], generator))
+            values = _blank(parameter, generator)
+            for block in uses[0].split(values):
+                rules[parameter].fill(block, uses[0], generator)
+            parameter.copy_(values)
             changed[names[parameter]] = None
             for bias in (use.bias for use in uses):
                 if bias is not None and bias in chosen and bias.requires_grad:
-                    bias.zero_()
+                    rules[parameter].fill_bias(values := _blank(bias, generator), generator)
+                    bias.copy_(values)
                     changed[names[bias]] = None
     return InitializationReport(tuple(changed), skipped)
 
@@ -125,13 +133,7 @@ def _chosen(model: nn.Module, layers: Layers | None, exclude: Layers | None) -> 
     return chosen if exclude is None else chosen - parameters(exclude, "exclude")
 
 
-def _draw(strategy: Strategy, weight: Weight, generator: torch.Generator | None) -> torch.Tensor:
-    """Draw where the generator lives and in full precision, whatever the parameter is."""
-    values = torch.empty(
-        weight.parameter.shape,
-        dtype=torch.promote_types(weight.parameter.dtype, torch.float32),
-        device=generator.device if generator else weight.parameter.device,
-    )
-    for block in weight.split(values):
-        strategy.fill(block, weight, generator)
-    return values
+def _blank(parameter: nn.Parameter, generator: torch.Generator | None) -> torch.Tensor:
+    """Room to draw in: where the generator lives, and in full precision."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    return torch.empty(parameter.shape, dtype=dtype, device=(generator or parameter).device)

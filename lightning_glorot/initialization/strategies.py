@@ -2,25 +2,50 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.errors import number_between, one_of
 from lightning_glorot.initialization.weights import Weight
+
+
+class Rule(ABC):
+    """How to draw one layer."""
+
+    @abstractmethod
+    def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
+        """Draw one block of a weight, in place."""
+
+    def fill_bias(self, bias: Tensor, generator: torch.Generator | None) -> None:
+        bias.zero_()
 
 
 class Strategy(ABC):
     """The base of the strategies, by which a YAML file can name one."""
 
     @abstractmethod
-    def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
-        """Draw one block of a weight, in place."""
+    def plan(
+        self, model: nn.Module, batch: Any, loss_fn: LossFn | None
+    ) -> Callable[[Weight], Rule]:
+        """The rule for each of this model's weights."""
+
+
+class _Everywhere(Strategy, Rule):
+    """A strategy that is one rule for all layers."""
+
+    def plan(
+        self, model: nn.Module, batch: Any, loss_fn: LossFn | None
+    ) -> Callable[[Weight], Rule]:
+        return lambda weight: self
 
 
 @dataclass(frozen=True)
-class VarianceScaling(Strategy):
+class VarianceScaling(_Everywhere):
     """Independent weights, and zero biases.
 
     Var[W] = gain² / fan
@@ -63,7 +88,7 @@ class VarianceScaling(Strategy):
 
 
 @dataclass(frozen=True)
-class Orthogonal(Strategy):
+class Orthogonal(_Everywhere):
     """Weights whose singular values all equal ``gain``, and zero biases.
 
     A kernel ``[out, in, ...]`` counts as the matrix ``[out, in × ...]``.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_glorot.capture.finder import has_weights
 
-_CONVOLUTIONS = (
+CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
@@ -55,7 +55,7 @@ def _layout(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float,
     rows, columns, *kernel = weight.shape
     if name.endswith(("_orig", "_g", "_v")):  # The raw part of a weight or spectral norm.
         return None
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         taps = math.prod(kernel)
         fan_in = module.in_channels / module.groups * taps
         fan_out = module.out_channels / module.groups * taps

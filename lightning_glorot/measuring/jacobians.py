@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lightning_glorot.capture.derivatives import differentiable_kernels, widen
 from lightning_glorot.capture.finder import LayerFinder, Site, has_weights
-from lightning_glorot.capture.loss import LossFn, default_loss
+from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import no_trace
 from lightning_glorot.errors import InputError, whole_number
 from lightning_glorot.measuring.measurement import SidePass
@@ -17,7 +17,7 @@ from lightning_glorot.measuring.spectra import Point, pull_back, spectrum
 from lightning_glorot.records import LayerStats, Snapshot, Spectrum
 from lightning_glorot.selection import Layers, Selection
 from lightning_glorot.statistics.reduce import summarize
-from lightning_glorot.tensors import first_signal, is_sharded, map_tensors, tensors_in
+from lightning_glorot.tensors import batch_size, first_signal, is_sharded, map_tensors
 
 DEFAULT_EXACT_UP_TO = 2048
 
@@ -64,29 +64,32 @@ def probe_jacobians(
 
 
 def measure_jacobians(
-    model: nn.Module, selection: Selection | None, side: SidePass, exact_up_to: int
+    model: nn.Module,
+    selection: Selection | None,
+    side: SidePass,
+    exact_up_to: int,
+    by_layer: bool = True,
 ) -> Snapshot:
     if any(map(is_sharded, model.parameters())):
         return Snapshot(not_measured=("Jacobians of a sharded model",))
-    # Fused attention has no second derivative, and cuDNN's RNNs none at all in eval mode.
-    with no_trace(model), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-        batch = side.make_batch()
-        if any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
-            model.float()
-            batch = map_tensors(lambda t: t.float() if t.is_floating_point() else t, batch)
-        size = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+    with no_trace(model), differentiable_kernels():
+        batch = widen(model, side.make_batch())
+        size = batch_size(batch)
         if not size:
             raise InputError("Expected a batch with examples along the first axis of its tensors.")
 
         _hold_batch_statistics(model)
-        trial_batch = map_tensors(Tensor.clone, batch)
-        widths = [n / size for n in _Graph(model, selection, size).build(side, trial_batch).sizes]
+        trial = _Graph(model, selection, size)
+        trial.run(side.loss_fn, map_tensors(Tensor.clone, batch))
+        widths = [values / size for values in trial.sizes]
+        del trial  # And with it the graph of the whole batch.
         model.eval().requires_grad_(True)
         # Each copy gives a row of an exact Jacobian, but an estimate needs only a few.
         most = _COPIES[-2] if max(widths, default=0) > exact_up_to else _COPIES[0]
         fitting = (n for n in _COPIES if n <= most and n * sum(widths) <= _VALUES_IN_GRAPH)
         graph = _Graph(model, selection, next(fitting, _COPIES[-1]))
-        return graph.build(side, graph.copies_of_first(batch, size)).snapshot(exact_up_to)
+        graph.run(side.loss_fn, graph.copies_of_first(batch, size))
+        return graph.snapshot(exact_up_to, by_layer)
 
 
 def _hold_batch_statistics(model: nn.Module) -> None:
@@ -120,16 +123,6 @@ class _Graph(LayerFinder):
 
         return map_tensors(repeat, batch)
 
-    def build(self, side: SidePass, batch: Any) -> "_Graph":
-        self.hooks.attach()
-        try:
-            (side.loss_fn or default_loss)(self._model, batch)
-        finally:
-            self.hooks.detach()
-        if self.hooks.fault:
-            raise self.hooks.fault
-        return self
-
     def on_output(self, site: Site, z: Tensor) -> None:
         self.sizes.append(z.numel())
         self._points[site] = Point.of(z, self._copies)
@@ -144,8 +137,8 @@ class _Graph(LayerFinder):
             if module is self._model or any(map(has_weights, module.modules())):
                 self._output = point
 
-    def snapshot(self, exact_up_to: int) -> Snapshot:
-        sites = self.layers()
+    def snapshot(self, exact_up_to: int, by_layer: bool) -> Snapshot:
+        sites = self.layers() if by_layer else {}
         points = [self._points.get(site) for site in sites.values()]
         inputs = [*self._inputs, self._embedding]
         layers = {}

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_glorot.capture.loss import LossFn, default_loss
+from lightning_glorot.capture.loss import LossFn, scalar_loss
 from lightning_glorot.capture.no_trace import contained_backward, no_trace
 from lightning_glorot.capture.recorder import LayerRecorder
-from lightning_glorot.errors import InputError
 from lightning_glorot.measuring.readings import Reading, Readings
 from lightning_glorot.selection import Selection
 from lightning_glorot.statistics.reduce import Ledger
@@ -56,7 +55,7 @@ class Measurement:
         self._model, self._selection, self._needs, self._rank = model, selection, needs, rank
         self._ledger = Ledger()
         self._recorded: set[tuple[str, str]] = set()
-        self._samples: dict[str, tuple[Tensor, Tensor]] = {}
+        self._samples: dict[str, tuple[nn.Parameter, Tensor]] = {}
         self._chosen: dict[str, nn.Parameter] | None = None
         self.recorder = LayerRecorder(
             model,
@@ -77,10 +76,7 @@ class Measurement:
             hooks.attach()
             try:
                 with side.autocast():
-                    loss = (side.loss_fn or default_loss)(model, batch)
-                if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
-                    found = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
-                    raise InputError(f"Expected the loss to be a scalar tensor, got {found}.")
+                    loss = scalar_loss(model, batch, side.loss_fn)
                 if backward and loss is not None and loss.requires_grad:
                     if side.loss_scale is not None:
                         self.recorder.gradient_factor = 1 / side.loss_scale
@@ -177,7 +173,8 @@ class Measurement:
 
     def _in_depth_order(self) -> dict[str, nn.Parameter]:
         """By when the module was first called. One that never was follows its neighbour."""
-        order, latest = {}, -1
+        order: dict[nn.Parameter, int] = {}
+        latest = -1
         for module in self._model.modules():
             latest = self.recorder.entered.get(module, latest)
             for parameter in module.parameters(recurse=False):

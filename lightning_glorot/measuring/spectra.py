@@ -82,19 +82,7 @@ def _exact(output: Point, source: Point) -> Spectrum:
     shape = (output.size, source.size)
     if not matrix.isfinite().all():
         return Spectrum(shape, False, math.nan, math.nan, math.nan, math.nan)
-    values = torch.linalg.svdvals(matrix)
-    # Independent rounding errors in the entries move a singular value by about this much.
-    noise = values[0] * torch.finfo(output.dtype).eps * math.sqrt(sum(shape))
-    return Spectrum(
-        shape=shape,
-        estimated=False,
-        mean_square=values.square().mean().item(),
-        mean=values.mean().item(),
-        largest=values[0].item(),
-        smallest=values[-1].item(),
-        rank=int((values > noise).sum()),
-        values=tuple(values.tolist()),
-    )
+    return Spectrum.of(torch.linalg.svdvals(matrix).tolist(), shape, torch.finfo(output.dtype).eps)
 
 
 def _estimated(output: Point, source: Point) -> Spectrum:

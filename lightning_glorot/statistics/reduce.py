@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ class Ledger:
         """Bring a small vector home as it is."""
         self._vectors.append((key, local_values(vector).flatten().float()))
 
-    def fetch(self) -> tuple[dict[Hashable, Summary], dict[Hashable, np.ndarray]]:
+    def fetch(self) -> tuple[dict[Any, Summary], dict[Any, np.ndarray]]:
         """The summaries and the vectors, by key, in one transfer a device."""
         arrays = _to_host([tensor for _, tensor in (*self._rows, *self._vectors)])
         chunks = defaultdict(list)

@@ -111,6 +111,11 @@ class Writer:
         for family in HISTOGRAMS:
             if counts := snapshot.non_finite(family):
                 scalars[f"non_finite/{family}"] = sum(counts.values())
+        curvature = {
+            "top_eigenvalue": snapshot.sharpness,
+            "stability_limit": snapshot.stability_limit,
+        }
+        scalars |= {f"sharpness/{name}": v for name, v in curvature.items() if v is not None}
         if whole := snapshot.jacobian:
             for field in ("mean_square", "largest", "smallest", "rank"):
                 if (value := getattr(whole, field)) is not None:
@@ -159,7 +164,8 @@ def _is_a(value: object, *class_names: str) -> bool:
 
 
 def _layout(families: set[str]) -> dict[str, dict[str, list[Any]]]:
-    charts = {name: ["Multiline", [f"^{name}/"]] for name in _SCALARS if name in families}
+    names = [name for name in (*_SCALARS, "sharpness") if name in families]
+    charts = {name: ["Multiline", [f"^{name}/"]] for name in names}
     return {"All layers": charts}
 
 

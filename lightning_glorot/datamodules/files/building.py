@@ -63,7 +63,9 @@ class _Builder:
         self._unreadable: list[str] = []
 
     def build(self) -> Decoded:
-        order = [split for split in ("train", "validation", "test") if split in self._sizes]
+        order: list[str] = [
+            split for split in ("train", "validation", "test") if split in self._sizes
+        ]
         read = {split: self._read(split) for split in order}
         found = {label for _, labels in read.values() for label in labels}
         names = list(self._source.declared_classes()) or sorted(sorted(found), key=_label_order)
@@ -153,7 +155,7 @@ class _Builder:
         return Split(
             images=torch.from_numpy(images),
             labels=torch.tensor(labels),
-            checksums=torch.tensor([zlib.crc32(image) for image in images]),
+            checksums=torch.tensor([zlib.crc32(image.data) for image in images]),
         )
 
 

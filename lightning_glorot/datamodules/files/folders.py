@@ -94,9 +94,11 @@ def _split_folders(root: Path) -> dict[str, Path]:
     """A class may be called "test" or "train" too: a split folder is one that holds classes."""
     folders = [f for f in _subfolders(root) if any(map(is_image, visible_files(f)))]
     named = [folder for folder in folders if folder.name.lower() in SPLITS]
-    if not any(_subfolders(folder) for folder in named):
+    nested = {SPLITS[folder.name.lower()] for folder in named if _subfolders(folder)}
+    others = [folder.name for folder in folders if folder not in named]
+    if not nested or (others and "train" not in nested):
         return {"train": root}
-    if others := [folder.name for folder in folders if folder not in named]:
+    if others:
         raise InputError(
             f"{root} has split folders ({some([f.name for f in named])}) beside other folders of "
             f"images ({some(others)}). Move those into a split, or out of the way."

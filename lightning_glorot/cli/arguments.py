@@ -1,0 +1,59 @@
+"""Reading what users type, and the files that they name."""
+
+import atexit
+import codecs
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+from typing_extensions import override
+
+from lightning_glorot.errors import InputError
+
+_BASES = {"data": LightningDataModule, "model": LightningModule, "trainer.callbacks": Callback}
+
+
+class Parser(LightningArgumentParser):
+    """Spares the user pages of usage, and lists our classes where a name is unknown."""
+
+    @override
+    def error(self, message: str, ex: Exception | None = None) -> Any:
+        if not self.exit_on_error:
+            return super().error(message, ex)
+        key = re.search(r'Parser key "([\w.]+)"', message)
+        if key and key[1] in _BASES and "dot import path" in message:
+            message += (
+                f"\nGive a YAML file, my.Class, or one of: {', '.join(_ours(_BASES[key[1]]))}."
+            )
+        raise InputError(f"{message}\nSee `glorot fit --help`.")
+
+
+def in_utf8(argument: str) -> str:
+    """Point an argument that names a UTF-16 file, as PowerShell's ``>`` writes, at a copy."""
+    option, equals, value = argument.partition("=") if argument[:1] == "-" else ("", "", argument)
+    if Path(value).suffix.lower() not in (".yaml", ".yml", ".json") or not Path(value).is_file():
+        return argument
+    content = Path(value).read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8")
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise InputError(f"Line {line} of {value} is not UTF-8. Save the file as UTF-8.") from error
+    if not is_utf16:
+        return argument
+    with tempfile.NamedTemporaryFile("wb", suffix=f"-{Path(value).name}", delete=False) as copy:
+        copy.write(text.encode())
+    atexit.register(Path(copy.name).unlink)
+    return f"{option}{equals}{copy.name}"
+
+
+def _ours(base: type) -> list[str]:
+    def descendants(cls: type) -> set[type]:
+        return set(cls.__subclasses__()).union(*map(descendants, cls.__subclasses__()))
+
+    names = {c.__name__ for c in descendants(base) if c.__module__.startswith("lightning_glorot.")}
+    return sorted(names - {"BaseDataModule", "Monitor", "Callback", "_SaveConfig"})
