@@ -1,4 +1,4 @@
-"""Train a plain 1,000-layer tanh MLP on MNIST, under the critical and the normalized initialization.
+"""Train a plain 1,000-layer tanh MLP on MNIST, with critical and with normalized weights.
 
 python benchmarks/deep_tanh.py
 """

@@ -1,5 +1,6 @@
-"""Watch a pre-trained language model being fine-tuned. It needs transformers, and downloads weights.
+"""Watch a pre-trained language model being fine-tuned. It downloads the weights.
 
+pip install '.[examples]'
 python examples/finetune_gpt2.py
 """
 

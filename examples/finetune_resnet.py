@@ -1,5 +1,6 @@
-"""Watch a pre-trained image model being fine-tuned. It needs transformers, and downloads weights.
+"""Watch a pre-trained image model being fine-tuned. It downloads the weights.
 
+pip install '.[examples]'
 python examples/finetune_resnet.py [--model google/vit-base-patch16-224]
 """
 

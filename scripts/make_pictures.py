@@ -39,12 +39,11 @@ def contrast(logs: Path) -> None:
     figure.savefig(IMAGES / "contrast.png")
 
 
-def screenshots(logs: Path) -> None:
-    with tensorboard(logs / "standard", 1500, 1000) as page:
-        for tab in ("histograms", "custom_scalars"):
-            open_tab(page, tab)
-            page.wait_for_timeout(6000)
-            page.screenshot(path=IMAGES / f"tensorboard_{tab}.png")
+def screenshot(logs: Path) -> None:
+    with tensorboard(logs / "standard", 1500, 1250) as page:
+        open_tab(page, "histograms")
+        page.wait_for_timeout(6000)
+        page.screenshot(path=IMAGES / "tensorboard_histograms.png")
 
 
 def shapeset_sheet() -> None:
@@ -64,7 +63,7 @@ if __name__ == "__main__":
         if logs is None:
             demo(scratch)
         contrast(logs or Path(scratch))
-        screenshots(logs or Path(scratch))
+        screenshot(logs or Path(scratch))
     shapeset_sheet()
     for study, names in (
         (isometry, ("phases", "correlation_relu", "edges_tanh", "fluctuation")),

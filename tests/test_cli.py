@@ -52,8 +52,8 @@ def test_a_bare_fit_has_an_end(glorot):
     Path("stop.py").write_text(
         "from lightning.pytorch import Callback\n"
         "class Stop(Callback):\n"
-        "    def on_train_start(self, trainer, model):\n"
-        "        raise SystemExit((trainer.max_steps, trainer.max_epochs, trainer.val_check_interval))\n"
+        "    def on_train_start(self, t, model):\n"
+        "        raise SystemExit((t.max_steps, t.max_epochs, t.val_check_interval))\n"
     )
     for data, limits in ([], (10_000, -1, 2_000)), (["--data.train_size=50"], (-1, 10, 1.0)):
         with pytest.raises(SystemExit) as stopped:
@@ -120,7 +120,8 @@ class Sized(LightningModule):
         super().__init__()
         self.a, self.b = torch.nn.Linear(1024, width), torch.nn.Linear(width, num_classes)
     def training_step(self, batch):
-        return torch.nn.functional.cross_entropy(self.b(self.a(batch[0].flatten(1)).relu()), batch[1])
+        logits = self.b(self.a(batch[0].flatten(1)).relu())
+        return torch.nn.functional.cross_entropy(logits, batch[1])
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 import weakref
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -287,6 +288,24 @@ def test_no_trace_on_helpers_generators_or_outside_weights():
         random.Random(0).random(),
     )
     assert torch.equal(x, original) and torch.equal(net.torch.get_state(), state)
+
+
+def test_frozen_dicts_and_data_sets_on_the_model_are_left_alone():
+    class Frozen(dict):
+        def __setitem__(self, key, value):
+            raise TypeError("frozen")
+
+    class Rows(torch.utils.data.TensorDataset):
+        pass
+
+    def forward(m, x):
+        assert m.rows.tensors[0] is everything and m.config["a"] == m.counts["a"] == 1
+        m.counts["a"] += 1
+        return x.tanh()
+
+    everything = torch.ones(5)
+    net = Forward(forward, config=Frozen(a=1), rows=Rows(everything), counts=Counter("a"))
+    assert probe(net, torch.ones(2, 2)).layers and net.counts["a"] == 1
 
 
 def test_inside_inference_mode():

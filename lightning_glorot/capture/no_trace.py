@@ -4,7 +4,7 @@ import argparse
 import copy
 import random
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
@@ -20,6 +20,8 @@ from lightning_glorot.errors import InputError
 from lightning_glorot.tensors import is_record, is_sharded
 
 _LIBRARIES = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_glorot"}
+# A dict that sets its items in another way may well be frozen.
+_PLAIN_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, Counter.__setitem__)
 
 
 @contextmanager
@@ -81,7 +83,7 @@ class _StandIns:
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
         self._undo = undo
         self._made: dict[int, Any] = {}
-        self._users_packages = {_package(module) for module in model.modules()} - _LIBRARIES
+        self._users_packages = {_package(type(module)) for module in model.modules()} - _LIBRARIES
 
     def of(self, value: Any) -> Any:
         if isinstance(value, str | int | float | None):
@@ -98,9 +100,10 @@ class _StandIns:
             self._undo.callback(value.set_state, value.get_state())
         elif isinstance(value, torch.jit.ScriptModule):
             self._swap_scripted_state(value)
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and type(value).__setitem__ in _PLAIN_SETTERS:
             mapping = copy.copy(value)
-            mapping.update({key: self.of(item) for key, item in value.items()})
+            for key, item in value.items():
+                mapping[key] = self.of(item)
             return mapping
         elif type(value) in (list, tuple):
             return type(value)(map(self.of, value))
@@ -139,11 +142,10 @@ class _StandIns:
         """Modules and the user's own helpers do. A Trainer, a logger or a client is left alone."""
         if isinstance(value, type | Enum) or not hasattr(value, "__dict__"):
             return False
-        return (
-            isinstance(value, nn.Module | argparse.Namespace)
-            or is_record(value)
-            or _package(value) in self._users_packages
-        )
+        if isinstance(value, nn.Module | argparse.Namespace):
+            return True
+        is_the_users = is_record(value) or _package(type(value)) in self._users_packages
+        return is_the_users and _LIBRARIES.isdisjoint(map(_package, type(value).__mro__))
 
 
 def _set_gradient_aside(tensor: Tensor, undo: ExitStack) -> None:
@@ -162,8 +164,8 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
                 yield node.variable
 
 
-def _package(value: object) -> str:
-    return type(value).__module__.partition(".")[0]
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ def _chain(depth: int, block: int) -> ScalarChain:
 def landscape(block: int) -> Figure:
     """The loss along equal weights; for the plain chain, descent on it too."""
     figure, axes = panels(1, 1 if block else 3, squeeze=False)
-    w = np.linspace(*((0, 1.3), (-1.5, 1.2), (-1.2, 1.2))[block], 400)
+    w = np.linspace((0, -1.5, -1.3)[block], 1.3, 400)
     for depth, colour in zip(_DEPTHS, shades(len(_DEPTHS)), strict=True):
         loss = _chain(depth, block).loss(np.outer(w, np.ones(depth)))
         axes[0, 0].plot(w, loss, color=colour, label=f"L = {depth}")
@@ -88,12 +88,13 @@ def time_course(block: int) -> Figure:
             path = chain.descend(
                 chain.equal_weights(alpha0 * chain.r), chain.learning_rate(10), steps[-1]
             )
-            found, exact = chain.total_weight(path[steps]) / chain.r, chain.alpha(steps, alpha0, 10)
-            for axis, curve in zip(
-                column, (lambda a, r=chain.r: (r * (1 - a)) ** 2 / 2, lambda a: a), strict=False
-            ):
-                axis.plot(steps, curve(exact), color=colour, label=f"L = {depth}")
-                axis.plot(steps, curve(found), ".", color=colour, markersize=4)
+            alphas = np.stack(
+                [chain.total_weight(path[steps]) / chain.r, chain.alpha(steps, alpha0, 10)]
+            )
+            losses = (chain.r * (1 - alphas)) ** 2 / 2
+            for axis, (found, exact) in zip(column, (losses, alphas), strict=False):
+                axis.plot(steps, exact, color=colour, label=f"L = {depth}")
+                axis.plot(steps, found, ".", color=colour, markersize=4)
         column[0].set_title(f"{_NAMES[block]}, α₀ = {alpha0:g}")
         column[-1].set_xlabel("step")
     for row, label in zip(axes, ("loss", "α"), strict=False):

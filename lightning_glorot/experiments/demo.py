@@ -4,10 +4,13 @@ import logging
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.optim.lr_scheduler import LambdaLR
+from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.datamodules.shapeset import ShapesetDataModule
@@ -18,6 +21,16 @@ from lightning_glorot.records import Snapshot
 from lightning_glorot.text import table
 
 _DEPTH, _WIDTH = 12, 256
+
+
+class _SettlingMLP(MLP):
+    """The rate falls to 0 over the last fifth, so that the result does not hang on one batch."""
+
+    @override
+    def configure_optimizers(self) -> Any:
+        optimizer, steps = super().configure_optimizers(), self.trainer.max_steps
+        fall = LambdaLR(optimizer, lambda step: min(1, 5 * (1 - step / steps)))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": fall, "interval": "step"}}
 
 
 def demo(out: str = "lightning_logs/demo", steps: int = 5000) -> None:
@@ -47,7 +60,7 @@ def demo(out: str = "lightning_logs/demo", steps: int = 5000) -> None:
 
 def _train(init: str, data: ShapesetDataModule, out: Path, steps: int) -> tuple[Snapshot, float]:
     seed_everything(0, verbose=False)
-    model = MLP(data.input_size, data.num_classes, [_WIDTH] * _DEPTH, init=init, lr=0.03)
+    model = _SettlingMLP(data.input_size, data.num_classes, [_WIDTH] * _DEPTH, init=init, lr=0.03)
     start = probe(model, data.probe_batch())
     trainer = Trainer(
         max_steps=steps,

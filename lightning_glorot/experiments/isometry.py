@@ -93,14 +93,15 @@ def edges(networks: _Networks) -> Figure:
 
 
 def fluctuation() -> Figure:
-    width, depths = 512, np.arange(0, 129, 16)
+    width, depths = 512, range(0, 129, 16)
     figure, axis = panels(1, 1)
+    ratios = np.divide(depths, width)
     exact, tangent, limit = np.transpose([theory.relu_fluctuation(width, d) for d in depths])
     simulated = [theory.simulate_relu_moments(width, d, 200_000).var() for d in depths]
-    axis.plot(depths / width, exact, label="(1 + 5/n)^L − 1")
-    axis.plot(depths / width, limit, "k:", label="e^(5L/n) − 1")
-    axis.plot(depths / width, tangent, "--", label="5L/n")
-    axis.plot(depths / width, simulated, "o", label="200,000 networks")
+    axis.plot(ratios, exact, label="(1 + 5/n)^L − 1")
+    axis.plot(ratios, limit, "k:", label="e^(5L/n) − 1")
+    axis.plot(ratios, tangent, "--", label="5L/n")
+    axis.plot(ratios, simulated, "o", label="200,000 networks")
     axis.set(xlabel="L/n", ylabel="variance of q_L/q_0", title="critical ReLU, width 512")
     axis.legend()
     return figure

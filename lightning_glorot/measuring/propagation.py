@@ -55,7 +55,8 @@ class Propagation:
             for name, s in self.layers.items()
         ]
         by_layer = table(["layer", "q", "predicted", "correlation", "predicted"], rows)
-        return f"{by_layer}\nJacobian: {self.jacobian or 'not measured'}\nDepth over width: {self.depth_over_width:.3g}"
+        jacobian = self.jacobian or "not measured"
+        return f"{by_layer}\nJacobian: {jacobian}\nDepth over width: {self.depth_over_width:.3g}"
 
 
 def probe_propagation(model: nn.Module, batch: Any, loss_fn: LossFn | None = None) -> Propagation:

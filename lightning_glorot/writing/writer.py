@@ -123,7 +123,7 @@ class Writer:
 
         total = len(snapshot.layers) + len(snapshot.parameters)
         remark = (
-            f"Tags show an even sample by depth: {len(layers)} of {len(snapshot.layers)} layers and "
+            f"Tags are an even sample by depth: {len(layers)} of {len(snapshot.layers)} layers and "
             f"{len(parameters)} of {len(snapshot.parameters)} parameters. The by-depth picture and "
             "monitor.snapshot have them all. Choose your own with layers=[...]."
         )

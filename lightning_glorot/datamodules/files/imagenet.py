@@ -73,7 +73,7 @@ class SmallImageNetSource(Source):
             if wordnet_id is None:
                 raise InputError(
                     f"Found no WordNet id, such as n01440764, for {row.name} of the class "
-                    f"{row.label!r}. Expected it in the class or file name, or ImageNet-1k's labels."
+                    f"{row.label!r}. Expected it in the class or file name, or the 1k's labels."
                 )
             if group := self._group_of.get(wordnet_id):
                 yield group, row
