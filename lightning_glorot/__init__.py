@@ -1,5 +1,8 @@
 """See why a deep network won't train: ``Trainer(callbacks=[GlorotMonitor()])``."""
 
+from importlib import import_module
+from types import ModuleType
+
 from lightning_glorot import both_lightnings  # noqa: F401  It must be the first to import them.
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.gradients import GradientMonitor
@@ -43,3 +46,10 @@ __all__ = [
     "probe_propagation",
     "sharpness",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """``lightning_glorot.theory`` loads when first used, since SciPy is slow to import."""
+    if name != "theory":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.theory")

@@ -239,6 +239,22 @@ def test_a_mistake_gets_one_message(glorot, args, message):
     assert len(stopped.value.code.splitlines()) <= 8
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"trainer:\n", "nothing is indented under `trainer:`"),
+        (b"trainer:\n\tmax_steps: 1", r"(?s)\\t.*line 2"),
+        ("trainer:\n  max_steps:\xa01".encode(), "Line 2.*no-break space"),
+        ("# caf\xe9".encode("cp1252"), "Line 1.*not UTF-8"),
+    ],
+)
+def test_broken_yaml_is_refused_with_its_cause(glorot, content, message):
+    Path("config.yaml").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        glorot("fit", "--config=config.yaml")
+
+
 def test_a_checkpoint_for_other_data_is_refused(glorot):
     glorot("fit", *SMALL, "--data=ImageDataModule", f"--data.source={write_folder('set')}")
     with pytest.raises(SystemExit, match="input_size 1024, not 144"):

@@ -55,14 +55,14 @@ class SharpnessMonitor(Monitor):
     @override
     def _new_task(self, trainer: Trainer) -> Task:
         module = trainer.lightning_module
+        # The loss may hold a collective, so ranks must not stop after different counts.
+        tolerance = DEFAULT_TOLERANCE if trainer.world_size == 1 else 0.0
 
         def measure(side: SidePass) -> Snapshot:
             if any(map(is_sharded, module.parameters())):
                 return Snapshot(not_measured=("the sharpness of a sharded model",))
             try:
-                top = measure_sharpness(
-                    module, self._selection, side, self.steps, DEFAULT_TOLERANCE
-                )
+                top = measure_sharpness(module, self._selection, side, self.steps, tolerance)
             except NoSecondDerivative as error:
                 return Snapshot(not_measured=(f"sharpness ({error})",))
             return Snapshot(sharpness=top, stability_limit=stability_limit(trainer.optimizers))

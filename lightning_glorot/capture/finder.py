@@ -13,6 +13,13 @@ from lightning_glorot.activations import FUNCTIONS, asymptotes, is_torch_activat
 from lightning_glorot.capture.hooks import Call, Hooks
 from lightning_glorot.capture.lineage import Lineage
 from lightning_glorot.capture.loss import scalar_loss
+from lightning_glorot.capture.traits import (
+    CASTS,
+    has_weights,
+    is_pointwise,
+    may_be_activation,
+    may_take_fast_path,
+)
 from lightning_glorot.selection import Selection
 from lightning_glorot.tensors import first_signal, is_signal, map_tensors
 from lightning_glorot.text import printable
@@ -109,7 +116,7 @@ class LayerFinder:
     def is_opaque(self, module: nn.Module) -> bool:
         if isinstance(module, torch.jit.ScriptModule):
             reason = "the inside of TorchScript"
-        elif self._live and _may_take_fast_path(module):
+        elif self._live and may_take_fast_path(module):
             reason = "the inside of a transformer on its inference fast path"
         else:
             return False
@@ -180,7 +187,7 @@ class LayerFinder:
         self.lineage.follow_call(call, result)
         if not is_signal(result):
             return
-        if frame.candidate and call.name not in _CASTS:
+        if frame.candidate and call.name not in CASTS:
             frame.calls.append(call.name)
         if self._running:
             self.on_output(self._running, result)
@@ -230,7 +237,7 @@ class LayerFinder:
             site.dropped = True
             inner[0].name = site.name
             return True
-        pointwise = frame.calls and all(map(_is_pointwise, frame.calls))
+        pointwise = frame.calls and all(map(is_pointwise, frame.calls))
         if not frame.has_input or not (pointwise or is_torch_activation(frame.module)):
             site.dropped = True
             return False
@@ -259,40 +266,3 @@ def _apply(function: Callable[..., Tensor], options: Any, keywords: Any, s: Tens
     """A call again, on another input. PReLU's slope is a tensor, and must match it."""
     options, keywords = map_tensors(lambda t: t.detach().to(s), (options, keywords))
     return function(s, *options, **keywords)
-
-
-def has_weights(module: nn.Module) -> bool:
-    """Whether the module itself holds a weight matrix or a kernel."""
-    parametrized = nn.utils.parametrize.is_parametrized(module)
-    return any(p.ndim > 1 for p in module.parameters(recurse=parametrized))
-
-
-def may_be_activation(module: nn.Module) -> bool:
-    """One of torch's, or a user's module with no parts. The latter must then act like one."""
-    if type(module).__module__.startswith("torch."):
-        return is_torch_activation(module)
-    return not any(True for _ in (*module.children(), *module.parameters(recurse=False)))
-
-
-def _may_take_fast_path(module: nn.Module) -> bool:
-    if not isinstance(
-        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
-    ):
-        return False
-    first = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
-    learns = torch.is_grad_enabled() and any(p.requires_grad for p in first.parameters())
-    return not (first.training or learns)
-
-
-_CASTS = frozenset(
-    {"to", "detach", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"}
-)
-
-
-@functools.cache
-def _is_pointwise(name: str) -> bool:
-    """Ask torch. Operators that it does not list, such as ``__truediv__``, are arithmetic."""
-    operator: Any = getattr(torch.ops.aten, name, None)
-    if name in FUNCTIONS or name == "rsub" or not hasattr(operator, "overloads"):
-        return True
-    return any(torch.Tag.pointwise in getattr(operator, o).tags for o in operator.overloads())

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
@@ -31,10 +32,10 @@ class Parser(LightningArgumentParser):
         raise InputError(f"{message}\nSee `glorot fit --help`.")
 
 
-def in_utf8(argument: str) -> str:
-    """Point an argument that names a UTF-16 file, as PowerShell's ``>`` writes, at a copy."""
+def readable(argument: str) -> str:
+    """Check the YAML that an argument names. For UTF-16, which PowerShell writes, name a copy."""
     option, equals, value = argument.partition("=") if argument[:1] == "-" else ("", "", argument)
-    if Path(value).suffix.lower() not in (".yaml", ".yml", ".json") or not Path(value).is_file():
+    if Path(value).suffix.lower() not in (".yaml", ".yml") or not Path(value).is_file():
         return argument
     content = Path(value).read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -43,12 +44,29 @@ def in_utf8(argument: str) -> str:
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise InputError(f"Line {line} of {value} is not UTF-8. Save the file as UTF-8.") from error
+    _check_yaml(text, value)
     if not is_utf16:
         return argument
     with tempfile.NamedTemporaryFile("wb", suffix=f"-{Path(value).name}", delete=False) as copy:
         copy.write(text.encode())
     atexit.register(Path(copy.name).unlink)
     return f"{option}{equals}{copy.name}"
+
+
+def _check_yaml(text: str, name: str) -> None:
+    """jsonargparse would only say that the value is of the wrong type."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(r"[\s\w.+-]*:?\xa0", line):
+            raise InputError(f"Line {number} of {name} has a no-break space. Use a plain one.")
+    try:
+        document = yaml.compose(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{name} is not valid YAML: {error}") from error
+    if document is None:
+        raise InputError(f"{name} is empty.")
+    for key, value in document.value if isinstance(document, yaml.MappingNode) else ():
+        if key.value in ("trainer", "model") and value.value == "":
+            raise InputError(f"In {name}, nothing is indented under `{key.value}:`.")
 
 
 def _ours(base: type) -> list[str]:

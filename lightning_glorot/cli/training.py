@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.monitor import Monitor
-from lightning_glorot.cli.arguments import Parser, in_utf8
+from lightning_glorot.cli.arguments import Parser, readable
 from lightning_glorot.datamodules.base import BaseDataModule
 from lightning_glorot.errors import InputError
 
@@ -44,7 +44,7 @@ class TrainingCLI(LightningCLI):
                 **{name: {"dump_header": header} for name in self.subcommands()},
             },
             parser_class=Parser,
-            args=[in_utf8(argument) for argument in args],
+            args=[readable(argument) for argument in args],
         )
 
     @staticmethod

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_glorot.capture.finder import Elementwise, LayerFinder, has_weights, may_be_activation
+from lightning_glorot.capture.finder import Elementwise, LayerFinder
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import no_trace
+from lightning_glorot.capture.traits import has_weights, may_be_activation
 from lightning_glorot.errors import InputError, number_between
 from lightning_glorot.initialization.strategies import Rule, Strategy
 from lightning_glorot.initialization.weights import CONVOLUTIONS, Weight, weights_of

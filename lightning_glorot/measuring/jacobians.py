@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot.capture.derivatives import differentiable_kernels, widen
-from lightning_glorot.capture.finder import LayerFinder, Site, has_weights
+from lightning_glorot.capture.finder import LayerFinder, Site
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import no_trace
+from lightning_glorot.capture.traits import has_weights
 from lightning_glorot.errors import InputError, whole_number
 from lightning_glorot.measuring.measurement import SidePass
 from lightning_glorot.measuring.probe import prepare

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
@@ -11,7 +12,11 @@ from lightning_glorot.records import Snapshot
 
 _WIDTH, _HEIGHT, _HEADER = 480, 330, 44
 _LEFT, _TOP, _RIGHT, _BOTTOM = 66, 36, 22, 52
-_NOW, _THEN, _BROKEN, _GRID, _INK = "#1565c0", "#b0b0b0", "#d32f2f", "#e6e6e6", "#222222"
+_KINDS = ("#1565c0", "#e08a00", "#00897b", "#7b1fa2", "#5d4037")
+_THEN, _BROKEN, _GRID, _INK = "#b0b0b0", "#d32f2f", "#e6e6e6", "#222222"
+
+
+_Series = dict[str, float | None]
 
 
 class _Panel(NamedTuple):
@@ -40,8 +45,9 @@ def by_depth(now: Snapshot, then: Snapshot | None = None) -> Image.Image | None:
     columns = min(len(panels), 2)
     size = (columns * _WIDTH, _HEADER + math.ceil(len(panels) / columns) * _HEIGHT)
     image = Image.new("RGB", size, "white")
-    legend, x = [(f"step {now.step}", _NOW)], 20.0
+    legend, x = [(f"step {now.step}", _INK)], 20.0
     legend += [(f"step {then.step}", _THEN)] if then else []
+    legend += _kind_colours(now).items()
     legend += [("x NaN or inf", _BROKEN)] if any(_broken(now, p) for p in panels) else []
     for text, colour in legend:
         ImageDraw.Draw(image).text((x, 10), text, colour, _font(22))
@@ -56,7 +62,7 @@ def _is_of_weights(panel: _Panel) -> bool:
     return panel.histogram == "weight_gradients"
 
 
-def _series(snapshot: Snapshot, panel: _Panel) -> dict[str, float | None]:
+def _series(snapshot: Snapshot, panel: _Panel) -> _Series:
     if _is_of_weights(panel):
         matrices = snapshot.parameters.items()
         return {name: getattr(s, panel.field) for name, s in matrices if len(s.shape) > 1}
@@ -67,11 +73,29 @@ def _broken(snapshot: Snapshot, panel: _Panel) -> set[str]:
     return {name for name, count in snapshot.non_finite(panel.histogram).items() if count}
 
 
+def _kind_colours(snapshot: Snapshot) -> dict[str, str]:
+    kinds = dict.fromkeys(stats.kind for stats in snapshot.layers.values())
+    return dict(zip(kinds, cycle(_KINDS)))
+
+
+def _lines(panel: _Panel, now: Snapshot, earlier: _Series) -> list[tuple[_Series, set[str], str]]:
+    """A line for each kind of layer: joining attention to residual sums would only zigzag."""
+    current = _series(now, panel)
+    groups = [(set(current), _INK)]
+    if not _is_of_weights(panel):
+        groups = [
+            ({name for name, stats in now.layers.items() if stats.kind == kind}, colour)
+            for kind, colour in _kind_colours(now).items()
+        ]
+    faded = [(earlier, names, _THEN) for names, _ in groups]
+    return faded + [(current, names, colour) for names, colour in groups]
+
+
 def _draw(panel: _Panel, now: Snapshot, then: Snapshot | None) -> Image.Image:
     current = _series(now, panel)
     earlier = _series(then, panel) if then else {}
-    lines = [([earlier.get(name) for name in current], _THEN), (list(current.values()), _NOW)]
-    values = [v for line, _ in lines for v in line if v is not None and math.isfinite(v)]
+    everything = (*current.values(), *earlier.values())
+    values = [value for value in everything if value is not None and math.isfinite(value)]
     height_of, ticks = _log_axis(values) if panel.logarithmic else _percent_axis()
 
     def x(index: int) -> float:
@@ -91,9 +115,9 @@ def _draw(panel: _Panel, now: Snapshot, then: Snapshot | None) -> Image.Image:
     caption = f"{'weight matrix' if _is_of_weights(panel) else 'layer'}, from input to output"
     draw.text((_WIDTH / 2, _HEIGHT - 6), caption, _INK, _font(15), anchor="mb")
 
-    for line, colour in lines:
-        finite = [(i, v) for i, v in enumerate(line) if v is not None and math.isfinite(v)]
-        points = [(x(index), y(height_of(value))) for index, value in finite]
+    for series, kind, colour in _lines(panel, now, earlier):
+        of_kind = [(i, series.get(name)) for i, name in enumerate(current) if name in kind]
+        points = [(x(i), y(height_of(v))) for i, v in of_kind if v is not None and math.isfinite(v)]
         draw.line(points, colour, width=2)
         radius = 4 if len(current) <= 40 else 2
         for px, py in points:

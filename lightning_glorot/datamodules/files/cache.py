@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock
 
 from lightning_glorot.datamodules.files.building import Decoded
+from lightning_glorot.datamodules.files.failures import HubUnreachable
 from lightning_glorot.datamodules.files.source import Source
-from lightning_glorot.datamodules.files.tables import HubUnreachable
 
 VERSION = 1
 

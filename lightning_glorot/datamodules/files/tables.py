@@ -3,13 +3,13 @@
 import glob
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from typing_extensions import override
 
+from lightning_glorot.datamodules.files.failures import explained
 from lightning_glorot.datamodules.files.source import (
     SPLITS,
     Row,
@@ -20,10 +20,6 @@ from lightning_glorot.datamodules.files.source import (
 )
 from lightning_glorot.errors import InputError
 from lightning_glorot.text import some
-
-
-class HubUnreachable(InputError):
-    """There is no telling what the Hub holds, so the last cached copy will do."""
 
 
 class TableSource(Source):
@@ -41,7 +37,7 @@ class TableSource(Source):
             return fingerprint_files(self._location, self._files)
         from huggingface_hub import HfApi
 
-        with self._explained():
+        with explained(self._location):
             return str(HfApi().dataset_info(self._location, timeout=20).sha)
 
     @override
@@ -61,7 +57,7 @@ class TableSource(Source):
         if label_column not in features:
             return
         names = getattr(features[label_column], "names", None)
-        with self._explained():
+        with explained(self._location):
             stream = self._splits[split].cast_column(image_column, Image(decode=False))
             for index, row in enumerate(stream):
                 image = row[image_column] or {"bytes": None, "path": None}
@@ -99,7 +95,7 @@ class TableSource(Source):
     def _splits(self) -> dict[str, Any]:
         import datasets
 
-        with self._explained():
+        with explained(self._location):
             if self._parquet:  # One by one, since an unlabelled split may lack a column.
                 found = {split: _stream_parquet(paths) for split, paths in self._parquet.items()}
             elif any(path.name == "state.json" for path in self._files):
@@ -158,37 +154,6 @@ class TableSource(Source):
             f"{problem} the {option.replace('_', ' ')} of {self._location}. "
             f"Set {option} to one of: {some(all_, most=20)}."
         )
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Turn the many errors of ``datasets`` and its clients into one that says what to do."""
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:
-            raise _explanation(self._location, error) from error
-
-
-def _explanation(location: Path | str, error: Exception) -> InputError:
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(location, Path):
-        return InputError(f"Could not read {location} as a data set ({cause}).")
-    if "gated" in cause.lower():
-        return InputError(
-            f"{location} is a gated repository. Accept its terms at "
-            f"https://huggingface.co/datasets/{location}, then run `hf auth login`."
-        )
-    if status in (401, 404) or "NotFound" in type(error).__name__:
-        return InputError(
-            f"{location} is neither a local path nor a data set that you can read on the Hugging "
-            "Face Hub. Check source=, or run `hf auth login` if it is private."
-        )
-    return HubUnreachable(
-        f"Could not fetch {location} from the Hugging Face Hub ({cause}). "
-        "Check the network, or pass a local copy as source=."
-    )
 
 
 def _stream_parquet(paths: list[Path]) -> Any:

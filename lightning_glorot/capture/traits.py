@@ -1,0 +1,47 @@
+"""What can be told of a module or a function without running it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_glorot.activations import FUNCTIONS, is_torch_activation
+
+
+def has_weights(module: nn.Module) -> bool:
+    """Whether the module itself holds a weight matrix or a kernel."""
+    parametrized = nn.utils.parametrize.is_parametrized(module)
+    return any(p.ndim > 1 for p in module.parameters(recurse=parametrized))
+
+
+def may_be_activation(module: nn.Module) -> bool:
+    """One of torch's, or a user's module with no parts. The latter must then act like one."""
+    if type(module).__module__.startswith("torch."):
+        return is_torch_activation(module)
+    return not any(True for _ in (*module.children(), *module.parameters(recurse=False)))
+
+
+def may_take_fast_path(module: nn.Module) -> bool:
+    """Whether torch would run a fused inference kernel, which being watched turns off."""
+    if not isinstance(
+        module, nn.TransformerEncoder | nn.TransformerEncoderLayer | nn.MultiheadAttention
+    ):
+        return False
+    first = module.layers[0] if isinstance(module, nn.TransformerEncoder) else module
+    learns = torch.is_grad_enabled() and any(p.requires_grad for p in first.parameters())
+    return not (first.training or learns)
+
+
+CASTS = frozenset(
+    {"to", "detach", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"}
+)
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Ask torch. Operators that it does not list, such as ``__truediv__``, are arithmetic."""
+    operator: Any = getattr(torch.ops.aten, name, None)
+    if name in FUNCTIONS or name == "rsub" or not hasattr(operator, "overloads"):
+        return True
+    return any(torch.Tag.pointwise in getattr(operator, o).tags for o in operator.overloads())

@@ -1,0 +1,42 @@
+"""Turns the many errors of ``datasets`` and its clients into one that says what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_glorot.errors import InputError
+
+
+class HubUnreachable(InputError):
+    """There is no telling what the Hub holds, so the last cached copy will do."""
+
+
+@contextmanager
+def explained(location: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise _explanation(location, error) from error
+
+
+def _explanation(location: Path | str, error: Exception) -> InputError:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(location, Path):
+        return InputError(f"Could not read {location} as a data set ({cause}).")
+    if "gated" in cause.lower():
+        return InputError(
+            f"{location} is a gated repository. Accept its terms at "
+            f"https://huggingface.co/datasets/{location}, then run `hf auth login`."
+        )
+    if status in (401, 404) or "NotFound" in type(error).__name__:
+        return InputError(
+            f"{location} is neither a local path nor a data set that you can read on the Hugging "
+            "Face Hub. Check source=, or run `hf auth login` if it is private."
+        )
+    return HubUnreachable(
+        f"Could not fetch {location} from the Hugging Face Hub ({cause}). "
+        "Check the network, or pass a local copy as source=."
+    )
