@@ -112,7 +112,9 @@ class _DeltaOrthogonal(Rule):
         matrix = block.new_empty(block.shape[:2] if centre else block.shape)
         nn.init.orthogonal_(matrix, generator=generator)
         matrix *= math.sqrt(self.weight_variance / fan_in) / matrix.square().mean().sqrt()
-        block.zero_()[(..., *centre)] = matrix.view(*matrix.shape, *[1] * len(centre))
+        block.zero_()[(slice(None),) * 2 + tuple(centre)] = matrix.view(
+            *matrix.shape, *[1] * len(centre)
+        )
 
     def fill_bias(self, bias: Tensor, generator: torch.Generator | None) -> None:
         bias.normal_(0, math.sqrt(self.bias_variance), generator=generator)
