@@ -14,8 +14,13 @@ from lightning_glorot.tensors import map_tensors
 @contextmanager
 def differentiable_kernels() -> Iterator[None]:
     """Fused attention and cuDNN's RNNs have no second derivative, nor the latter any in eval."""
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-        yield
+    # cudnn.flags would also reset the user's other settings.
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def widen(model: nn.Module, batch: Any) -> Any:

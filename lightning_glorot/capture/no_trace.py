@@ -52,12 +52,17 @@ def no_trace(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def forked_generators(model: nn.Module) -> Iterator[None]:
     """Put back the generators of torch, on the model's devices too, of Python and of NumPy."""
-    devices = list({p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")})
-    python, numpy = random.getstate(), np.random.get_state()
+    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    on_devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
+    on_host, python, numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
-            yield
+        yield
     finally:
+        for device, state in on_devices.items():
+            # Setting a state, even the same one, may reseed the dropout inside cuDNN's RNNs.
+            if not torch.equal(state, torch.get_device_module(device).get_rng_state(device)):
+                torch.get_device_module(device).set_rng_state(state, device)
+        torch.set_rng_state(on_host)
         random.setstate(python)
         np.random.set_state(numpy)
 
