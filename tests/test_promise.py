@@ -65,7 +65,7 @@ def monitors(where, batch, manual):
     loss_fn = (lambda task, batch: task.loss(batch)) if manual and where == "probe" else None
     return [
         lg.GlorotMonitor(**options, loss_fn=loss_fn),
-        lg.JacobianMonitor(**{**options, "every_n_steps": 4}, loss_fn=loss_fn, exact_up_to=64),
+        lg.JacobianMonitor(**{**options, "every_n_steps": 4}, loss_fn=loss_fn),
         lg.SaturationMonitor(**{**options, "probe_batch": "live"}),
         lg.GradientMonitor(**options),
         lg.SharpnessMonitor(**{**options, "every_n_steps": 2}, loss_fn=loss_fn, steps=2),

@@ -11,7 +11,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from lightning_glorot.lanczos import lanczos
 from lightning_glorot.records import Spectrum
 
-_PROBES = 8
 _LANCZOS_STEPS = 20
 
 
@@ -97,7 +96,9 @@ def _estimated(output: Point, source: Point) -> Spectrum:
     def back(rows: Tensor) -> Tensor:
         return _rows_times_jacobian(output, source, rows)
 
-    rounds = range(math.ceil(_PROBES / output.copies))
+    # The error falls as 1/√(probes × singular values), so a small matrix needs more probes.
+    probes = min(max(20_000 / min(shape), 8), 128)
+    rounds = range(math.ceil(probes / output.copies))
     squares = [back(signs(output)).cpu().double().square().sum(1) for _ in rounds]
     mean_square = torch.cat(squares).mean().item() / min(shape)
     if not 0 < mean_square < math.inf:
@@ -114,11 +115,12 @@ def _estimated(output: Point, source: Point) -> Spectrum:
         first, second, side = (
             (back, forth, output) if shape[0] <= shape[1] else (forth, back, source)
         )
-        ritz, weights = lanczos(
-            lambda v: second(first(v) / scale) / scale, signs(side), _LANCZOS_STEPS
-        )
+        runs = [
+            lanczos(lambda v: second(first(v) / scale) / scale, signs(side), _LANCZOS_STEPS)
+            for _ in rounds
+        ]
     except RuntimeError:  # Some kernels have no second derivative.
         return Spectrum(shape, True, mean_square)
-    values = np.sqrt(ritz.clip(0)) * scale
-    mean = float((values * weights).sum(1).mean())
-    return Spectrum(shape, True, mean_square, mean, largest=float(values.max()))
+    mean = np.mean([(np.sqrt(ritz.clip(0)) * weights).sum(1) for ritz, weights in runs])
+    largest = math.sqrt(max(ritz.max() for ritz, _ in runs))
+    return Spectrum(shape, True, mean_square, float(mean) * scale, largest * scale)
