@@ -119,6 +119,16 @@ def test_parquet_gives_what_a_folder_gives(labels, names):
     assert contents(ImageDataModule(root / "Train-0.PARQUET")) == contents(data)
 
 
+def test_a_placeholder_label_marks_a_test_split_as_unlabelled():
+    write_folder("folders/train")
+    write_folder("folders/test", ["unknown"], each=5)
+    images = [picture(n) for n in range(20)]
+    write_parquet("tables/train.parquet", images, label=[0, 1] * 10)
+    write_parquet("tables/test.parquet", images[:5], label=[-1] * 5)
+    for data in map(ImageDataModule, ("folders", "tables")):
+        assert (sizes(data), data.num_classes) == ([16, 2, 2], 2)
+
+
 def test_a_test_split_of_minus_ones_is_unlabelled():
     images = [picture(n) for n in range(20)]
     write_parquet("set/train.parquet", images, label=(["a", "b"], [0, 1] * 10))

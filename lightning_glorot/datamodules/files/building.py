@@ -67,8 +67,12 @@ class _Builder:
             split for split in ("train", "validation", "test") if split in self._sizes
         ]
         read = {split: self._read(split) for split in order}
+        placeholders = _placeholder(read["train"][1], read["test"][1]) if "test" in read else set()
+        if placeholders:
+            del read["test"]
         found = {label for _, labels in read.values() for label in labels}
-        names = list(self._source.declared_classes()) or sorted(sorted(found), key=_label_order)
+        names = [name for name in self._source.declared_classes() if name not in placeholders]
+        names = names or sorted(sorted(found), key=_label_order)
         if unknown := found - set(names):
             raise InputError(f"The class {min(unknown)!r} is not among those of the train split.")
         index = {name: position for position, name in enumerate(names)}
@@ -157,6 +161,12 @@ class _Builder:
             labels=torch.tensor(labels),
             checksums=torch.tensor([zlib.crc32(image.data) for image in images]),
         )
+
+
+def _placeholder(train: list[str], test: list[str]) -> set[str]:
+    """A test split's one label, if training lacks it: -1, or a folder such as test/unknown."""
+    labels, known = set(test), {label.casefold() for label in set(train)}
+    return labels if len(labels) == 1 and test[0].casefold() not in known else set()
 
 
 def _label_order(label: str) -> tuple[float, list[tuple[str, int]]]:

@@ -37,6 +37,6 @@ def _explanation(location: Path | str, error: Exception) -> InputError:
             "Face Hub. Check source=, or run `hf auth login` if it is private."
         )
     return HubUnreachable(
-        f"Could not fetch {location} from the Hugging Face Hub ({cause}). "
+        f"Could not fetch {location} from the Hugging Face Hub ({cause}), and it is no local path. "
         "Check the network, or pass a local copy as source=."
     )
