@@ -1,5 +1,6 @@
 """Real Trainers, event files and processes, in a line each."""
 
+import hashlib
 import os
 import random
 import socket
@@ -65,12 +66,17 @@ class Task(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
 
 
+def digest(value):
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 def fingerprint(module):
     """Everything that a monitor promises not to change, as values that compare by their bits."""
 
     def bits(tensor):
         tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-        return tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).tolist()
+        flat = tensor.detach().to_dense().cpu().contiguous().flatten()
+        return digest(flat.view(torch.uint8).tolist())
 
     metrics = [m for m in module.modules() if isinstance(m, Metric)]
     return {
@@ -80,10 +86,10 @@ def fingerprint(module):
         "modes": [m.training for m in module.modules()],
         "metrics": [[m.update_count, *map(bits, m.metric_state.values())] for m in metrics],
         "attributes": repr([getattr(module, name, None) for name in ("history", "steps")]),
-        "torch": torch.get_rng_state().tolist(),
-        "cuda": torch.cuda.is_initialized() and torch.cuda.get_rng_state().tolist(),
-        "python": random.getstate(),
-        "numpy": repr(np.random.get_state()[1:3]),
+        "torch": bits(torch.get_rng_state()),
+        "cuda": torch.cuda.is_initialized() and bits(torch.cuda.get_rng_state()),
+        "python": digest(random.getstate()),
+        "numpy": digest(np.random.get_state()[1:3]),
     }
 
 

@@ -53,6 +53,7 @@ SETTINGS = {
 IMPOSSIBLE = {
     ("sparse_embedding", "clip"),
     ("lazy", "lbfgs"),
+    ("scripted", "fp16"),
 }
 
 

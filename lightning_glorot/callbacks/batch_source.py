@@ -49,6 +49,9 @@ class BatchSource:
         module = trainer.lightning_module
         if not self._has_loss(trainer) or is_lazy(module) or flattens_parameters(trainer):
             return None
+        # TorchScript optimizes after so many calls, and one more would move that by a step.
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            return None
         offered = getattr(trainer.datamodule, "probe_batch", None)
         if not (self._live or self.is_fixed) and callable(offered):
             with forked_generators(module):
@@ -67,8 +70,8 @@ class BatchSource:
 
 
 NO_SIDE_PASS = (
-    "it needs a pass beside training, which lazy modules (at first), FSDP1, and manual "
-    "optimization without loss_fn rule out"
+    "it needs a pass beside training, which lazy modules (at first), TorchScript, FSDP1, and "
+    "manual optimization without loss_fn rule out"
 )
 
 

@@ -39,7 +39,6 @@ def no_trace(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(forked_generators(model))
-        stack.enter_context(torch.jit.optimized_execution(False))  # It would profile our pass.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         _StandIns(model, stack).of(model)
