@@ -1,4 +1,4 @@
-"""The contrast at the heart of Glorot and Bengio (2010), in two minutes and with no download."""
+"""The contrast at the heart of Glorot and Bengio (2010), in a few minutes and with no download."""
 
 import logging
 import shlex
