@@ -128,7 +128,7 @@ def phases() -> Figure:
             ha="right",
         )
         axis.set(xlabel="σw²", title=name, xlim=(0.5, right), ylim=(0, 0.9))
-        axis.legend(loc="upper left", fontsize=8)
+        axis.legend(loc="upper right" if repels.any() else "upper left", fontsize=8)
     axes[0].set_ylabel("σb²")
     return figure
 
