@@ -52,7 +52,6 @@ SETTINGS = {
 # What torch itself cannot train, with no monitor.
 IMPOSSIBLE = {
     ("sparse_embedding", "clip"),
-    ("lazy", "lbfgs"),
     ("scripted", "fp16"),
 }
 
