@@ -22,7 +22,6 @@ from lightning_glorot.capture.traits import (
 )
 from lightning_glorot.selection import Selection
 from lightning_glorot.tensors import first_signal, is_signal, map_tensors
-from lightning_glorot.text import printable
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -127,9 +126,8 @@ class LayerFinder:
 
     def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
         if module not in self._names:
-            if any(
-                True for _ in module.parameters()
-            ):  # Another network, whose layers are not ours.
+            # With parameters, it is another network, whose layers are not ours.
+            if next(module.parameters(), None) is not None:
                 self._frames.append(_Frame(module, len(self._sites)))
             return
         self.entered.setdefault(module, len(self.entered))
@@ -257,7 +255,7 @@ class LayerFinder:
         return not self._selection or self._selection.has(self.name_of(module), module)
 
     def _note(self, reason: str, module: nn.Module) -> None:
-        names, name = self.not_measured.setdefault(reason, []), printable(self.name_of(module))
+        names, name = self.not_measured.setdefault(reason, []), self.name_of(module)
         if name not in names:
             names.append(name)
 

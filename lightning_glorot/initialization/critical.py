@@ -59,9 +59,9 @@ class Critical(Strategy):
             from lightning_glorot.theory.gaussian import Nonlinearity  # SciPy is slow to import.
 
             phi = Nonlinearity(following[weight.module])
-            if phi.signature not in rules:
-                rules[phi.signature] = self._rule(phi, len(following), names[weight.module])
-            return rules[phi.signature]
+            if (signature := phi.signature) not in rules:
+                rules[signature] = self._rule(phi, len(following), names[weight.module])
+            return rules[signature]
 
         return rule
 
