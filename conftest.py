@@ -8,6 +8,8 @@ from torch import nn
 import lightning_glorot
 from lightning_glorot import theory
 
+pytest_plugins = ["pytester"]
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -6,6 +6,7 @@ from types import ModuleType
 from lightning_glorot import both_lightnings  # noqa: F401  It must be the first to import them.
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.gradients import GradientMonitor
+from lightning_glorot.callbacks.initialize import Initialize
 from lightning_glorot.callbacks.jacobian import JacobianMonitor
 from lightning_glorot.callbacks.saturation import SaturationMonitor
 from lightning_glorot.callbacks.sharpness import SharpnessMonitor
@@ -14,6 +15,8 @@ from lightning_glorot.datamodules.images import ImageDataModule
 from lightning_glorot.datamodules.mnist import MNISTDataModule
 from lightning_glorot.datamodules.shapeset import ShapesetDataModule
 from lightning_glorot.datamodules.small_imagenet import SmallImageNetDataModule
+from lightning_glorot.diagnosis.diagnose import diagnose
+from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.initialization.critical import Critical
 from lightning_glorot.initialization.initialize import initialize
 from lightning_glorot.initialization.strategies import Orthogonal, VarianceScaling
@@ -28,9 +31,12 @@ __all__ = [
     "MLP",
     "CIFAR10DataModule",
     "Critical",
+    "Diagnosis",
+    "Finding",
     "GlorotMonitor",
     "GradientMonitor",
     "ImageDataModule",
+    "Initialize",
     "JacobianMonitor",
     "MNISTDataModule",
     "Orthogonal",
@@ -40,6 +46,7 @@ __all__ = [
     "SmallImageNetDataModule",
     "Snapshot",
     "VarianceScaling",
+    "diagnose",
     "initialize",
     "probe",
     "probe_jacobians",

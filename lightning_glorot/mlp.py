@@ -7,15 +7,17 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
 from lightning_glorot.activations import make_activation
+from lightning_glorot.callbacks.initialize import go_first
 from lightning_glorot.errors import InputError, check_version, number_between, one_of, whole_number
-from lightning_glorot.initialization.initialize import STRATEGIES, initialize
+from lightning_glorot.initialization.initialize import STRATEGIES, initialize, resolve
+from lightning_glorot.initialization.job import Job
 from lightning_glorot.initialization.strategies import Strategy
 
 CHECKPOINT_VERSION = 1
@@ -35,7 +37,8 @@ class MLP(LightningModule):
         hidden_sizes: The width of each hidden layer.
         activation: "sigmoid", "tanh", "softsign", "relu", "leaky_relu", "elu", "selu", "gelu",
             "silu", "softplus", "identity", or a module, of which each layer gets a copy.
-        init: A strategy of ``initialize``, by name or as an object.
+        init: A strategy of ``initialize``, by name or as an object. "auto" and "lsuv" run on the
+            first training batch, and never on loaded weights.
         loss: "cross_entropy", or "quadratic": ½‖softmax − one-hot‖².
         lr: The learning rate.
 
@@ -67,7 +70,15 @@ class MLP(LightningModule):
         )
         self.linears = nn.ModuleList(nn.Linear(*fans) for fans in pairwise(widths))
         self.activations = nn.ModuleList(make_activation(template) for _ in hidden_sizes)
-        initialize(self, strategy, layers="linears")
+        self._strategy = resolve(strategy)
+        if self._strategy.needs_data:
+            self.register_buffer("initialized", torch.tensor(False))
+            # Noise stands in for the data, so that the model is of use before any fit.
+            noise = torch.randn(100, input_size)
+            self._strategy.apply(Job(self, noise, lambda model, x: model(x).sum(), "linears"))
+        else:
+            initialize(self, strategy, layers="linears")
+        self._is_settled = not self._strategy.needs_data
         # Lightning saves the arguments as they are now: plain, so that they load with weights_only.
         activation, init = _stored(activation), _stored(strategy)
         self.save_hyperparameters()
@@ -90,6 +101,9 @@ class MLP(LightningModule):
 
     @override
     def setup(self, stage: str) -> None:
+        self._is_settled = not self._strategy.needs_data
+        if not (self._is_settled or any(isinstance(c, _Settle) for c in self.trainer.callbacks)):  # type: ignore[attr-defined]
+            go_first(_Settle(), self.trainer)
         data = getattr(self.trainer, "datamodule", None)
         self._check_size(getattr(data, "input_size", self.input_size))
         if getattr(data, "num_classes", 0) > self.num_classes:
@@ -97,6 +111,16 @@ class MLP(LightningModule):
                 f"The data has {data.num_classes} classes and the model {self.num_classes}. "  # type: ignore[union-attr]
                 "Build the model with num_classes=data.num_classes."
             )
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Run a strategy that needs data, unless the state dict says that it has run."""
+        if self._is_settled:
+            return
+        self._is_settled, initialized = True, self.get_buffer("initialized")
+        if not initialized:
+            initialize(self, self._strategy, batch, layers="linears")
+            initialized.fill_(True)
 
     @override
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
@@ -127,6 +151,14 @@ class MLP(LightningModule):
         found = checkpoint.get("lightning_glorot_version", CHECKPOINT_VERSION)
         check_version("checkpoint", found, CHECKPOINT_VERSION)
 
+    @override
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Weights load whatever strategy either model has, and are then left alone."""
+        ran = state.pop(f"{prefix}initialized", torch.tensor(True))
+        if self._strategy.needs_data:
+            state[f"{prefix}initialized"] = ran
+        super()._load_from_state_dict(state, prefix, *args)
+
     def _losses_and_errors(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         images, labels = batch
         logits = self(images)
@@ -150,6 +182,17 @@ class MLP(LightningModule):
             )
 
 
+class _Settle(Callback):
+    """Lightning calls a module's hook after the monitors', which would see the stand-in weights."""
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if isinstance(pl_module, MLP):
+            MLP.on_train_batch_start(pl_module, batch, batch_idx)
+
+
 def _widths(input_size: int, hidden_sizes: Sequence[int], num_classes: int) -> list[int]:
     if isinstance(hidden_sizes, int | str):
         raise InputError(f"Expected hidden_sizes to be a list like [64, 64], got {hidden_sizes!r}.")
@@ -165,6 +208,7 @@ def _widths(input_size: int, hidden_sizes: Sequence[int], num_classes: int) -> l
 _OUR_STRATEGIES = {
     f"lightning_glorot.{type(strategy).__name__}": type(strategy)
     for strategy in STRATEGIES.values()
+    if is_dataclass(strategy)
 }
 
 

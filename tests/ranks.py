@@ -47,6 +47,17 @@ class Branching(PerRank):
         return loss + 0 * batch[0].sigmoid().sum() if self.global_rank else loss
 
 
+class Unlike(PerRank):
+    def on_fit_start(self):
+        torch.manual_seed(self.global_rank)
+
+
+class Poisoned(PerRank):
+    def train_dataloader(self):
+        x, y = batch_of(0)
+        return DataLoader([(x, y), (x / (1 - self.global_rank), y)] * 2, batch_size=None)
+
+
 class ManualPerRank(Manual, PerRank):
     pass
 
@@ -102,6 +113,10 @@ def main(accelerator, *cases):
         if case == "fault":
             monitor = lg.GlorotMonitor(loss_fn=fails_on_rank_1)
             run(case, PerRank, "ddp", monitor, **options)
+        elif case == "mended":
+            run(case, Unlike, "ddp", lg.Initialize("lsuv"), **options)
+            monitor = lg.GlorotMonitor(100, strict=True, stop_on_error=True)
+            run("stopped", Poisoned, "ddp", monitor, log_every_n_steps=2, **options)
         elif case == "fsdp1":
             run(f"{case}-alone", PerRank, "fsdp", **options)
             run(f"{case}-live", PerRank, "fsdp", lg.GlorotMonitor(1, strict=True), **options)

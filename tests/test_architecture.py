@@ -10,13 +10,15 @@ PACKAGE = ROOT / "lightning_glorot"
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 
 LEVELS = [
-    {"errors", "text", "tensors", "private", "lanczos", "both_lightnings"},
-    {"records", "activations"},
+    {"errors", "text", "tensors", "private", "lanczos", "both_lightnings", "ranks"},
+    {"records", "clues", "activations"},
     {"statistics", "theory", "selection"},
     {"capture", "writing"},
     {"measuring"},
+    {"diagnosis"},
     {"initialization"},
-    {"callbacks", "mlp", "datamodules"},
+    {"callbacks", "datamodules"},
+    {"mlp"},
     {"experiments"},
     {"cli"},
     {"__init__", "__main__"},

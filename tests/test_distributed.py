@@ -71,11 +71,14 @@ def check(case, world):
 @pytest.mark.parametrize("device", DEVICES)
 def test_ddp_and_fsdp2(device):
     world = world_size(device)
-    output = torchrun("-m", "tests.ranks", device, *ranks.CASES, "fault", processes=world)
+    output = torchrun("-m", "tests.ranks", device, *ranks.CASES, "fault", "mended", processes=world)
     for case in ranks.CASES:
         check(case, world)
     assert "sharded" in output
     if world == 2:
+        assert saved("mended", 0)[0]["parameters"] == saved("mended", 1)[0]["parameters"]
+        assert output.count("The batch holds NaN or inf") == 1
+        assert all(saved("stopped", rank)[0]["attributes"].endswith(" 2]") for rank in range(2))
         assert saved("branching-live")[1].layers["sigmoid"].activations.num == 48
         assert output.count("stopped measuring at step 0") == 1 and "ZeroDivisionError" in output
         assert all(saved("fault", rank)[0] == saved("ddp-alone", rank)[0] for rank in range(2))
@@ -95,6 +98,7 @@ if __name__ == "__main__":
     options = dict(accelerator="{device}", devices={world_size(device)})
     run("alone", PerRank, "ddp_spawn", **options)
     run("live", PerRank, "ddp_spawn", monitor, **options)
+    assert monitor.diagnosis.snapshot is not None
     print(monitor.snapshot.step, monitor.snapshot.layers["net.4"].activations.num)
 """)
     assert python("spawn.py").stdout.split()[-2:] == ["2", str(48 * world_size(device))]

@@ -14,14 +14,7 @@ def test_the_readme_prints_what_it_says():
     readme = (ROOT / "README.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.S))
     promised = re.search(r"```text\n(.*?)```", readme, re.S)[1]
-    printed = python("-c", code).stdout
-
-    def gradients(table):
-        return [float(value) for value in re.findall(r"^activations\.\d.* (\S+)$", table, re.M)]
-
-    before, fixed = gradients(printed)[:6], gradients(printed)[6:]
-    assert before == pytest.approx(gradients(promised), rel=0.05)
-    assert max(fixed) / min(fixed) < 2 < 10 < max(before) / min(before)
+    assert promised in python("-c", code).stderr
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/paper/*.yaml")), ids=lambda p: p.stem)

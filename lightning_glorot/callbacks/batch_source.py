@@ -36,6 +36,10 @@ class BatchSource:
     def is_fixed(self) -> bool:
         return self._fixed is not None
 
+    def live(self) -> "BatchSource":
+        """The same, on the training batch."""
+        return BatchSource("live", self.loss_fn)
+
     def start(self, trainer: Trainer) -> None:
         self._fixed, self.compiled = self._given, False
         if self.is_fixed and not self._has_loss(trainer):

@@ -3,21 +3,34 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from typing_extensions import override
 
+from lightning_glorot import private
+from lightning_glorot.callbacks.batch_source import BatchSource
+from lightning_glorot.callbacks.diagnosis_task import DiagnosisTask
 from lightning_glorot.callbacks.monitor import Monitor
-from lightning_glorot.callbacks.statistics_task import StatisticsTask
 from lightning_glorot.callbacks.task import Task
 from lightning_glorot.capture.loss import LossFn
+from lightning_glorot.diagnosis.findings import Diagnosis
+from lightning_glorot.diagnosis.following import Progress
+from lightning_glorot.diagnosis.history import History
 from lightning_glorot.errors import number_between
 from lightning_glorot.measuring.measurement import DEFAULT_MARGIN, Needs
+from lightning_glorot.ranks import on_any_rank
 from lightning_glorot.selection import Layers
+from lightning_glorot.tensors import is_sharded
 
 
 class GlorotMonitor(Monitor):
-    """Logs the tags of ``SaturationMonitor`` and ``GradientMonitor``, from one pass.
+    """Logs the tags of ``SaturationMonitor`` and ``GradientMonitor``, and says what is wrong.
+
+    Each finding is told once, in the terminal and under ``diagnosis/<rule>`` in the Text tab. Every
+    ``log_every_n_steps`` it checks the loss, and measures at once if that is not finite.
 
     Args:
+        stop_on_error: End the run, on all ranks, at a finding whose severity is "error".
         margin: A value is saturated within this share of the range from an asymptote.
 
     Example:
@@ -25,9 +38,11 @@ class GlorotMonitor(Monitor):
         >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
         >>> trainer = Trainer(callbacks=[monitor], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [32, 32]), ShapesetDataModule())
-        >>> list(monitor.snapshot.layers)
-        ['activations.0', 'activations.1']
+        >>> list(monitor.snapshot.layers), monitor.diagnosis.healthy
+        (['activations.0', 'activations.1'], True)
     """
+
+    _checked: list[Any]  # The batch whose loss is to be checked, then its losses.
 
     def __init__(
         self,
@@ -36,12 +51,112 @@ class GlorotMonitor(Monitor):
         probe_batch: Any = None,
         loss_fn: LossFn | None = None,
         strict: bool = False,
+        stop_on_error: bool = False,
         *,
         margin: float = DEFAULT_MARGIN,
     ) -> None:
         super().__init__(every_n_steps, layers, probe_batch, loss_fn, strict)
+        self.stop_on_error = stop_on_error
         self.margin = number_between("margin", margin, 0, 0.5)
+        self._history = History()
+        batch = "default" if probe_batch is None else type(probe_batch).__name__
+        self._key = self._generate_state_key(
+            every_n_steps=every_n_steps, layers=layers, batch=batch
+        )
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The latest diagnosis, the same on every rank; ``None`` before the first."""
+        return self._latest().get("diagnosis")
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return self._key
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._history.state_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = History.from_state_dict(state_dict)
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and not trainer.global_step:  # A checkpoint is restored after this.
+            self._history = History()
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        interval = trainer.log_every_n_steps
+        is_logged = interval and (private.logger_step(trainer) + 1) % interval == 0
+        if is_logged and self._measuring and "non_finite" not in self._history.told:
+            self._checked = [batch]
+
+    @override
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        super().on_before_backward(trainer, pl_module, loss)
+        if self._checked:
+            self._checked.append(loss.detach())
+            # Now, since the update will spread NaN to every weight. Under manual optimization,
+            # ranks need not call backward together.
+            if pl_module.automatic_optimization:
+                self._check_loss(trainer)
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self._checked:
+            self._check_loss(trainer)
+
+    @override
+    def _reset(self) -> None:
+        super()._reset()
+        self._checked = []
+        self._overdue = False
+
+    @override
+    def _is_due(self, step: int) -> bool:
+        overdue, self._overdue = self._overdue, False
+        return overdue or super()._is_due(step)
 
     @override
     def _new_task(self, trainer: Trainer) -> Task:
-        return StatisticsTask(trainer, self._batches, self._selection, Needs(margin=self.margin))
+        return self._task_on(trainer, self._batches)
+
+    def _task_on(self, trainer: Trainer, batches: BatchSource) -> DiagnosisTask:
+        needs = Needs(margin=self.margin, clues=True)
+        return DiagnosisTask(trainer, batches, self._selection, needs, lambda: self._history)
+
+    def _check_loss(self, trainer: Trainer) -> None:
+        (batch, *losses), self._checked = self._checked, []
+        is_broken = any(not loss.isfinite().all() for loss in losses)
+        if not on_any_rank(is_broken, trainer.strategy.root_device):
+            return
+        batches = self._batches.live()
+        sharded = any(map(is_sharded, trainer.lightning_module.parameters()))
+        if sharded or not batches.side_pass(trainer, batch):
+            self._overdue = True
+            return
+        task = self._task_on(trainer, batches)
+        self._attempt(lambda: task.inspect(batch))
+        self._conclude(trainer, task, private.logger_step(trainer))
+
+    @override
+    def _receive(self, trainer: Trainer, result: Progress, step: int) -> None:
+        diagnosis, news, self._history = result
+        super()._receive(trainer, diagnosis.snapshot, step)
+        self._results["diagnosis"] = diagnosis
+        for finding in news:
+            rank_zero_info(f"lightning-glorot, at step {step}:\n{finding}")
+        texts = {f"diagnosis/{finding.rule}": str(finding) for finding in news}
+        self._write(trainer, lambda writer: writer.write_texts(texts, step))
+        if self.stop_on_error and any(f.severity == "error" for f in diagnosis.findings):
+            rank_zero_info("lightning-glorot: Stopping the run, since stop_on_error is set.")
+            trainer.should_stop = True

@@ -1,13 +1,15 @@
-"""Brings a Snapshot back from a spawned process: ddp_spawn returns no callback state."""
+"""Brings results back from a spawned process: ddp_spawn returns no callback state."""
 
 import os
 import tempfile
 import uuid
 import weakref
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.records import Histogram, LayerStats, ParameterStats, Snapshot, Spectrum
 
 
@@ -19,18 +21,18 @@ class Mailbox:
         self._path = Path(tempfile.gettempdir(), f"lightning-glorot-{uuid.uuid4().hex}.pt")
         weakref.finalize(self, _remove, self._path, self._owner)
 
-    def post(self, snapshot: Snapshot) -> None:
+    def post(self, results: dict[str, Any]) -> None:
         if os.getpid() != self._owner:
             self._path.unlink(missing_ok=True)
             self._path.touch(mode=0o600, exist_ok=False)
-            torch.save(snapshot, self._path)
+            torch.save(results, self._path)
 
-    def collect(self) -> Snapshot | None:
+    def collect(self) -> dict[str, Any] | None:
         if os.getpid() != self._owner or not self._path.exists():
             return None
         try:
             records = [Snapshot, LayerStats, ParameterStats, Histogram, Spectrum]
-            with torch.serialization.safe_globals([*records]):
+            with torch.serialization.safe_globals([*records, Diagnosis, Finding]):
                 return torch.load(self._path, weights_only=True)
         finally:
             self._path.unlink()

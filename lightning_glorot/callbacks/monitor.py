@@ -16,11 +16,11 @@ from lightning_glorot import private
 from lightning_glorot.both_lightnings import Callback
 from lightning_glorot.callbacks.batch_source import BatchSource
 from lightning_glorot.callbacks.mailbox import Mailbox
-from lightning_glorot.callbacks.ranks import combine
 from lightning_glorot.callbacks.task import Task
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import forked_generators
 from lightning_glorot.errors import whole_number
+from lightning_glorot.ranks import combine
 from lightning_glorot.records import Snapshot
 from lightning_glorot.selection import Layers, Selection
 from lightning_glorot.writing.writer import Writer
@@ -60,15 +60,18 @@ class Monitor(Callback):
         self.strict = strict
         self._selection = None if layers is None else Selection(layers)
         self._batches = BatchSource(probe_batch, loss_fn)
-        self._snapshot: Snapshot | None = None
+        self._results: dict[str, Any] = {}
         self._mailbox = Mailbox()
         self._reset()
 
     @property
     def snapshot(self) -> Snapshot | None:
         """The latest measurement, the same on every rank; ``None`` before the first."""
-        self._snapshot = self._mailbox.collect() or self._snapshot
-        return self._snapshot
+        return self._latest().get("snapshot")
+
+    def _latest(self) -> dict[str, Any]:
+        self._results = self._mailbox.collect() or self._results
+        return self._results
 
     def _new_task(self, trainer: Trainer) -> Task:
         raise NotImplementedError
@@ -107,7 +110,7 @@ class Monitor(Callback):
     @override
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._task:
-            self._attempt(self._task.before_backward)
+            self._attempt(partial(self._task.before_backward, loss))
 
     @override
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
@@ -143,8 +146,8 @@ class Monitor(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish(trainer)
         spawned = multiprocessing.parent_process() is not None and trainer.strategy.launcher
-        if trainer.is_global_zero and spawned and self._snapshot:
-            self._output(partial(self._mailbox.post, self._snapshot))
+        if trainer.is_global_zero and spawned and self._results:
+            self._output(partial(self._mailbox.post, self._results))
         self._close()
 
     @override
@@ -170,35 +173,43 @@ class Monitor(Callback):
         return _Fault(f"{type(self._error).__name__}: {self._error}")
 
     def _finish(self, trainer: Trainer) -> None:
-        if not (task := self._task):
-            return
+        task, self._task = self._task, None
+        if task:
+            self._conclude(trainer, task, self._step)
 
+    def _conclude(self, trainer: Trainer, task: Task, step: int) -> None:
         def assemble(shares: Sequence[Any]) -> Any:
             faults = [share for share in shares if isinstance(share, _Fault)]
             return faults[0] if faults else self._attempt(partial(task.assemble, list(shares)))
 
         task.let_go()
         result = combine(self._attempt(task.end), assemble)
-        error, self._task, self._error = self._error, None, None
+        error, self._error = self._error, None
         if isinstance(result, _Fault):
             self._measuring = False
             if self.strict:
                 raise error or RuntimeError(f"On another rank: {result}")
             if trainer.is_global_zero:
-                self._warn(f"stopped measuring at step {self._step}", result)
+                self._warn(f"stopped measuring at step {step}", result)
             return
-        self._snapshot = snapshot = replace(result, step=self._step)
-        if trainer.is_global_zero and self._writing:
-            self._output(lambda: self._write(trainer, snapshot))
+        self._receive(trainer, result, step)
 
-    def _write(self, trainer: Any, snapshot: Snapshot) -> None:
-        if self._writer is None:
+    def _receive(self, trainer: Trainer, result: Any, step: int) -> None:
+        """Every rank gets what a task has assembled."""
+        self._results["snapshot"] = snapshot = replace(result, step=step)
+        source, everything = type(self).__name__, self._selection is not None
+        self._write(trainer, lambda w: w.write(source, snapshot, step, everything=everything))
+
+    def _write(self, trainer: Any, write: Callable[[Writer], None]) -> None:
+        def action() -> None:
             others = (c._writer for c in trainer.callbacks if isinstance(c, Monitor))
-            self._writer = next(filter(None, others), None)
+            self._writer = self._writer or next(filter(None, others), None)
             self._writer = self._writer or Writer(trainer.loggers, trainer.default_root_dir)
-        with forked_generators(trainer.lightning_module):
-            everything = self._selection is not None
-            self._writer.write(type(self).__name__, snapshot, self._step, everything=everything)
+            with forked_generators(trainer.lightning_module), self._writer.guard():
+                write(self._writer)
+
+        if trainer.is_global_zero and self._writing:
+            self._output(action)
 
     def _output(self, action: Callable[[], None]) -> None:
         try:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -16,7 +17,6 @@ from lightning_glorot.callbacks.batch_source import (
 from lightning_glorot.callbacks.task import Task
 from lightning_glorot.measuring.measurement import Measurement, Needs
 from lightning_glorot.measuring.readings import Readings, assemble
-from lightning_glorot.records import Snapshot
 from lightning_glorot.selection import Selection
 
 _GRADIENTS = ("backprop_gradients", "weight_gradients")
@@ -51,11 +51,13 @@ class StatisticsTask(Task):
             self._not_measured.append(f"the layers of a compiled model: {NO_SIDE_PASS}")
         else:
             self._watching, self._graphs = True, private.graphs_compiled()
+            self._measurement.recorder.feed(batch)
             self._measurement.recorder.hooks.attach()
 
     @override
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         if self._watching:
+            self._measurement.recorder.on_loss(loss)
             scale, batches = loss_scale(self._trainer), self._trainer.accumulate_grad_batches
             factor = batches if scale is None else batches / scale
             self._measurement.recorder.gradient_factor = factor
@@ -93,7 +95,7 @@ class StatisticsTask(Task):
         return readings
 
     @override
-    def assemble(self, shares: list[Readings]) -> Snapshot:
+    def assemble(self, shares: list[Readings]) -> Any:
         snapshot = assemble(shares)
         overflowed = any(any(snapshot.non_finite(family).values()) for family in _GRADIENTS)
         forward_is_finite = not any(snapshot.non_finite("activations").values())

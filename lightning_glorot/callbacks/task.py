@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -17,7 +18,7 @@ class Task:
     def begin(self, batch: Any) -> None:
         """The first batch of the step is about to run."""
 
-    def before_backward(self) -> None:
+    def before_backward(self, loss: Tensor) -> None:
         """Lightning is about to back-propagate."""
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -29,7 +30,7 @@ class Task:
     def end(self) -> Any:
         """This rank's share of the result."""
 
-    def assemble(self, shares: list[Any]) -> Snapshot:
+    def assemble(self, shares: list[Any]) -> Any:
         """The result, from the shares of all ranks."""
         return shares[0]
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,14 @@ from lightning_glorot.capture.lineage import Lineage
 from lightning_glorot.capture.loss import scalar_loss
 from lightning_glorot.capture.traits import (
     CASTS,
+    applies_weights,
     has_weights,
     is_pointwise,
     may_be_activation,
     may_take_fast_path,
 )
 from lightning_glorot.selection import Selection
-from lightning_glorot.tensors import first_signal, is_signal, map_tensors
+from lightning_glorot.tensors import first_signal, is_signal, map_tensors, tensors_in
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -34,6 +35,7 @@ class Site:
         start: How many sites had ended when this one began.
         function: For an activation, what it computes, with the options of this call.
         source: The module with weights that last acted on its input.
+        after: The layer before it, on the most direct path from the input.
         dropped: Whether it turned out not to be a layer of its own.
     """
 
@@ -43,7 +45,15 @@ class Site:
     function: Elementwise | None = None
     asymptotes: tuple[float, float] | None = None
     source: nn.Module | None = None
+    after: "Site | None" = None
     dropped: bool = False
+
+
+def nearest(site: Site | None, among: Container[Site | None]) -> Site | None:
+    """This site or the closest before it that counts: some turn out not to be layers."""
+    while site and site not in among:
+        site = site.after
+    return site
 
 
 @dataclass
@@ -53,7 +63,7 @@ class _Frame:
     module: nn.Module
     start: int
     kind: str | None = None
-    had_softmax: bool = False
+    softmax: Call | None = None  # Attention, if a product follows.
     # While the module may yet prove to be an activation: its site, and what it has computed.
     candidate: Site | None = None
     has_input: bool = False
@@ -65,6 +75,10 @@ class LayerFinder:
 
     A subclass says what to do with their tensors. Where a network has none of these, its layers
     are the modules with weights.
+
+    Attributes:
+        hidden: The layers whose output goes on to more weights: not gates, nor a final sigmoid.
+        branch_ends: The last module with weights in each residual branch.
     """
 
     def __init__(self, model: nn.Module, selection: Selection | None, *, live: bool) -> None:
@@ -72,6 +86,8 @@ class LayerFinder:
         self.lineage = Lineage()
         self.not_measured: dict[str, list[str]] = {}
         self.entered: dict[nn.Module, int] = {}
+        self.hidden: set[Site] = set()
+        self.branch_ends: set[nn.Module | None] = set()
         self._names = {module: name for name, module in model.named_modules()}
         self._selection = selection
         self._live = live
@@ -89,16 +105,43 @@ class LayerFinder:
     def on_state(self, site: Site, h: Tensor) -> None:
         """A recurrent layer's final state. Many models use it, and not the sequence."""
 
+    def on_weights(self, module: nn.Module, tensors: list[Tensor]) -> None:
+        """The arguments of a call that applies weights."""
+        for origin in (self.lineage[tensor] for tensor in tensors):
+            site = last = origin.layer
+            while site and site.source is last.source:  # A block, and the ReLU that ends it.
+                self.hidden.add(site)
+                site = site.after
+
+    def on_shortcut(self, stream: Tensor, branch: Tensor) -> None:
+        """The two terms of a residual sum, before they are added."""
+        if self.lineage[stream].from_batch or not self.lineage[branch].from_batch:
+            self.branch_ends.add(self.lineage[branch].source)
+
+    def on_attention(self, module: nn.Module, call: Call) -> None:
+        """The call that weighs the keys: a softmax, or a fused attention."""
+
+    def on_loss(self, loss: Tensor) -> None:
+        """The loss of the pass, perhaps scaled."""
+
+    def feed(self, batch: Any) -> None:
+        """Say which tensors the pass starts from."""
+        for tensor in tensors_in(batch):
+            self.lineage.mark(tensor, from_batch=True)
+
     def run(self, function: Callable[[Any, Any], Any] | None, batch: Any) -> None:
         """Watch ``function(model, batch)``, or by default the loss."""
         model = self._frames[0].module
+        self.feed(batch)
         self.hooks.attach()
         try:
-            function(model, batch) if function else scalar_loss(model, batch, None)
+            loss = function(model, batch) if function else scalar_loss(model, batch, None)
         finally:
             self.hooks.detach()
         if self.hooks.fault:
             raise self.hooks.fault
+        if isinstance(loss, Tensor):
+            self.on_loss(loss)
 
     def layers(self) -> dict[str, Site]:
         """The sites by unique name, in the order in which they ended."""
@@ -155,6 +198,8 @@ class LayerFinder:
         if self._end_as_activation(frame, z):
             return
         site = Site(self.name_of(module), frame.kind or "output", frame.start)
+        if frame.kind == "recurrent" and getattr(module, "nonlinearity", "tanh") == "tanh":
+            site.asymptotes = asymptotes("tanh", (), {})
         if self._selection.has(site.name, module) if self._selection else frame.kind:
             self._observe(site, z, self._sites)
             if isinstance(module, nn.RNNBase) and (state := first_signal(output[1:])) is not None:
@@ -166,7 +211,14 @@ class LayerFinder:
     def before_call(self, call: Call) -> None:
         frame = self._frames[-1]
         self._running = None
+        tensors = list(tensors_in((call.args, call.kwargs)))
+        if applies_weights(call.name, tensors):
+            self.on_weights(frame.module, tensors)
+        elif self.lineage.is_shortcut(call):
+            self.on_shortcut(*sorted(call.args[:2], key=lambda t: self.lineage[t].depth))
         self._offer_input(frame, (call.args, call.kwargs))
+        if call.name == "multi_head_attention_forward":
+            self.on_attention(frame.module, call)
         if call.name not in FUNCTIONS or "out" in call.kwargs:
             return
         keywords = dict(call.kwargs)
@@ -188,17 +240,18 @@ class LayerFinder:
         if frame.candidate and call.name not in CASTS:
             frame.calls.append(call.name)
         if self._running:
-            self.on_output(self._running, result)
+            self._end(self._running, result)
             self._sites.append(self._running)
             self._running = None
         elif is_shortcut:
             self._found_block("residual", "add", result)
         elif call.name == "softmax" and result.ndim > 2:
-            frame.had_softmax = True
+            frame.softmax = call
         elif call.name == "scaled_dot_product_attention" or (
-            frame.had_softmax and call.name in ("matmul", "bmm", "einsum")
+            frame.softmax and call.name in ("matmul", "bmm", "einsum")
         ):
-            frame.had_softmax = False
+            self.on_attention(frame.module, frame.softmax or call)
+            frame.softmax = None
             self._found_block("attention", "attention", result)
 
     def _found_block(self, kind: str, label: str, result: Tensor) -> None:
@@ -242,14 +295,19 @@ class LayerFinder:
         for part in inner:  # Such as the tanh inside a GELU that is written out.
             part.dropped = True
         self._sites[frame.start :] = [site]
-        self.on_output(site, z)
+        self._end(site, z)
         return True
 
     def _observe(self, site: Site, z: Tensor, sites: list[Site]) -> None:
         site.source = self.lineage[z].source
         self.on_input(site, z)
-        self.on_output(site, z)
+        self._end(site, z)
         sites.append(site)
+
+    def _end(self, site: Site, z: Tensor) -> None:
+        site.after = self.lineage[z].layer
+        self.lineage.mark(z, layer=site)
+        self.on_output(site, z)
 
     def _wants(self, module: nn.Module) -> bool:
         return not self._selection or self._selection.has(self.name_of(module), module)

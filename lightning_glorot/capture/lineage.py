@@ -15,11 +15,14 @@ class Origin(NamedTuple):
         depth: It grows each time that weights act on the tensor, along its longest path.
         source: The last module on that path with a weight matrix or kernel.
         units: The axis, from the end, and the number of the units that were last computed.
+        layer: The last layer on its most direct path: round a residual branch, and past a gate.
     """
 
     depth: int = 0
     source: nn.Module | None = None
     units: tuple[int, int] | None = None
+    layer: Any = None
+    from_batch: bool = False
 
 
 class Lineage:
@@ -31,12 +34,22 @@ class Lineage:
     def __getitem__(self, tensor: Tensor) -> Origin:
         return self._origins.get(tensor, Origin())
 
+    def mark(self, tensor: Tensor, **changes: Any) -> None:
+        if not isinstance(tensor, nn.Parameter):
+            self._origins[tensor] = self[tensor]._replace(**changes)
+
     def follow_call(self, call: Call, result: Any) -> None:
         outputs = [t for t in tensors_in(result) if not isinstance(t, nn.Parameter)]
         if not outputs:
             return
         inputs = list(tensors_in((call.args, call.kwargs)))
-        origin = max((self[t] for t in inputs), key=lambda o: o.depth, default=Origin())
+        origins = [self[t] for t in inputs]
+        origin = max(origins, key=lambda o: o.depth, default=Origin())
+        paths = [o for o in origins if o.layer or (o.depth and o.from_batch)]
+        if call.name in ("mul", "rmul", "imul") and any(map(_is_gate, origins)):
+            paths = [o for o in origins if o.from_batch and not _is_gate(o)] or paths
+        direct = min(origins if self.is_shortcut(call) else paths, key=_length, default=origin)
+        origin = origin._replace(layer=direct.layer, from_batch=any(o.from_batch for o in origins))
         if any(isinstance(t, nn.Parameter) for t in inputs):
             origin = origin._replace(depth=origin.depth + 1)
         axis = _UNIT_AXES.get(call.name)
@@ -46,9 +59,7 @@ class Lineage:
             self._origins[output] = origin
 
     def follow_weights(self, module: nn.Module, output: Tensor) -> None:
-        if not isinstance(output, nn.Parameter):
-            origin = self[output]
-            self._origins[output] = origin._replace(depth=origin.depth + 1, source=module)
+        self.mark(output, depth=self[output].depth + 1, source=module)
 
     def is_shortcut(self, call: Call) -> bool:
         """Whether this adds a tensor to one that has been through more weights: x + f(x)."""
@@ -68,6 +79,15 @@ class Lineage:
         candidates = [a for a in (axis, *range(1, tensor.ndim)) if a >= -tensor.ndim]
         fitting = [a for a in candidates if size in (None, tensor.shape[a])]
         return (fitting or candidates or [0])[0] % tensor.ndim
+
+
+def _is_gate(origin: Origin) -> bool:
+    layer = origin.layer
+    return layer is not None and "sigmoid" in layer.kind and layer.source is origin.source
+
+
+def _length(origin: Origin) -> tuple[int, int]:
+    return origin.depth, origin.layer.start if origin.layer else -1
 
 
 _UNIT_AXES = {

@@ -67,6 +67,17 @@ def forked_generators(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Autocast would go on using its copy of a weight that has since been changed."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+@contextmanager
 def contained_backward(model: nn.Module, loss: Tensor) -> Iterator[None]:
     """Put back the ``.grad`` of leaves outside the model, such as a loss function's own weights."""
     own = {id(parameter) for parameter in model.parameters()}

@@ -1,6 +1,8 @@
 """What can be told of a module or a function without running it."""
 
 import functools
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,6 +34,22 @@ def may_take_fast_path(module: nn.Module) -> bool:
     learns = torch.is_grad_enabled() and any(p.requires_grad for p in first.parameters())
     return not (first.training or learns)
 
+
+def applies_weights(name: str, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a function with these arguments is a dense, convolutional or recurrent layer."""
+    if name in ("matmul", "mm", "einsum"):
+        return any(isinstance(tensor, nn.Parameter) for tensor in tensors)
+    return re.fullmatch(_LAYER_FUNCTIONS, name) is not None
+
+
+def normalizes(name: str) -> bool:
+    return name in ("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm")
+
+
+_LAYER_FUNCTIONS = (
+    r"(bi)?linear|addmm|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
+    "|multi_head_attention_forward"
+)
 
 CASTS = frozenset(
     {"to", "detach", "float", "type_as", "contiguous", "clone", "ones_like", "zeros_like"}

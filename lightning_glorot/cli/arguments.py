@@ -74,4 +74,4 @@ def _ours(base: type) -> list[str]:
         return set(cls.__subclasses__()).union(*map(descendants, cls.__subclasses__()))
 
     names = {c.__name__ for c in descendants(base) if c.__module__.startswith("lightning_glorot.")}
-    return sorted(names - {"BaseDataModule", "Monitor", "Callback", "_SaveConfig"})
+    return sorted(n for n in names - {"BaseDataModule", "Monitor", "Callback"} if n[0] != "_")

@@ -9,6 +9,7 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lightning_glorot.cli.diagnosing import DiagnosisCLI
 from lightning_glorot.cli.training import TrainingCLI
 from lightning_glorot.errors import InputError
 from lightning_glorot.experiments.demo import demo
@@ -32,7 +33,11 @@ def main() -> None:
         mistake = _mistake_behind(error)
         if mistake is None or os.environ.get("GLOROT_DEBUG"):
             raise
-        sys.exit(f"glorot: error: {mistake}")
+        message = f"glorot: error: {mistake}"
+        if sys.argv[1:2] != ["diagnose"]:
+            sys.exit(message)
+        print(message, file=sys.stderr)
+        sys.exit(2)  # There, 1 means a fault in the model.
 
 
 def _run(args: list[str]) -> None:
@@ -41,9 +46,11 @@ def _run(args: list[str]) -> None:
         parser = ArgumentParser(prog=f"glorot {args[0]}", description=_summary(command))
         parser.add_function_arguments(command, as_positional=True)
         command(**parser.parse_args(args[1:]).as_dict())
+    elif args[:1] == ["diagnose"]:
+        DiagnosisCLI(args)
     else:
         others = " ".join(f"`glorot {name}`: {_summary(c)}" for name, c in _COMMANDS.items())
-        TrainingCLI(args, epilog=others)
+        TrainingCLI(args, epilog=f"`glorot diagnose`: Say why a model won't train. {others}")
 
 
 def _summary(command: object) -> str:

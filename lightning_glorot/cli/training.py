@@ -28,13 +28,13 @@ _DEFAULT_EPOCHS, _DEFAULT_STEPS, _STEPS_BETWEEN_VALIDATIONS = 10, 10_000, 2_000
 class TrainingCLI(LightningCLI):
     """By default: the paper's MLP, on Shapeset, with ``GlorotMonitor``."""
 
-    def __init__(self, args: list[str], epilog: str) -> None:
+    def __init__(self, args: list[str], epilog: str = "", **options: Any) -> None:
         header = [
             f"lightning.pytorch=={lightning.__version__}",
             f"lightning-glorot config version {CONFIG_VERSION}",
         ]
         super().__init__(
-            save_config_callback=_SaveConfig,
+            **{"save_config_callback": _SaveConfig, **options},
             save_config_kwargs={"overwrite": True},
             seed_everything_default=0,
             parser_kwargs={
@@ -96,7 +96,7 @@ class TrainingCLI(LightningCLI):
         settings = self.config_init[str(self.subcommand)].trainer
         named = settings.callbacks or []
         settings.callbacks = named if isinstance(named, list) else [named]
-        if self.subcommand == "fit":
+        if self.subcommand in ("fit", "diagnose"):
             if not any(isinstance(callback, Monitor) for callback in settings.callbacks):
                 settings.callbacks.append(GlorotMonitor())
             kwargs = {**_limits(settings, self._is_endless()), **kwargs}

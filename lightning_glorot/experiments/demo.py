@@ -14,8 +14,9 @@ from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.datamodules.shapeset import ShapesetDataModule
+from lightning_glorot.diagnosis.diagnose import diagnose
+from lightning_glorot.diagnosis.findings import Diagnosis
 from lightning_glorot.errors import whole_number
-from lightning_glorot.measuring.probe import probe
 from lightning_glorot.mlp import MLP
 from lightning_glorot.records import Snapshot
 from lightning_glorot.text import table
@@ -49,7 +50,9 @@ def demo(out: str = "lightning_logs/demo", steps: int = 5000) -> None:
         starts[init], errors[init] = _train(init, data, Path(out), steps)
 
     print("\nStandard deviations before the first update:\n")
-    print(_side_by_side(starts))
+    print(_side_by_side({init: start.snapshot for init, start in starts.items()}))
+    for init, diagnosis in starts.items():
+        print(f"\nDiagnosis under the {init} initialization: {diagnosis}")
     print(f"\nTest error after {steps:,} updates (guessing errs 83.3%):")
     for init, error in errors.items():
         print(f"  {init:<10}  {error:.1%}")
@@ -58,10 +61,10 @@ def demo(out: str = "lightning_logs/demo", steps: int = 5000) -> None:
     print(f"\nSee why in the Images, Histograms and Custom Scalars tabs:\n  {shlex.join(command)}")
 
 
-def _train(init: str, data: ShapesetDataModule, out: Path, steps: int) -> tuple[Snapshot, float]:
+def _train(init: str, data: ShapesetDataModule, out: Path, steps: int) -> tuple[Diagnosis, float]:
     seed_everything(0, verbose=False)
     model = _SettlingMLP(data.input_size, data.num_classes, [_WIDTH] * _DEPTH, init=init, lr=0.03)
-    start = probe(model, data.probe_batch())
+    start = diagnose(model, data.probe_batch())
     trainer = Trainer(
         max_steps=steps,
         val_check_interval=min(steps, 1000),

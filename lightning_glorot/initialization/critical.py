@@ -1,7 +1,7 @@
 """Orthogonal weights on the critical line."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot.capture.finder import Elementwise, LayerFinder
-from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import no_trace
 from lightning_glorot.capture.traits import has_weights, may_be_activation
 from lightning_glorot.errors import InputError, number_between
-from lightning_glorot.initialization.strategies import Rule, Strategy
+from lightning_glorot.initialization.job import Job
+from lightning_glorot.initialization.strategies import Rule, Strategy, draw
 from lightning_glorot.initialization.weights import CONVOLUTIONS, Weight, weights_of
-from lightning_glorot.measuring.probe import prepare
 from lightning_glorot.text import printable
 
 
@@ -46,11 +45,9 @@ class Critical(Strategy):
         if self.q_star is not None:
             object.__setattr__(self, "q_star", number_between("q_star", self.q_star))
 
-    def plan(
-        self, model: nn.Module, batch: Any, loss_fn: LossFn | None
-    ) -> Callable[[Weight], Rule]:
-        following = _activations_after_weights(model, batch, loss_fn)
-        names = {module: name for name, module in model.named_modules()}
+    def apply(self, job: Job) -> None:
+        following = _activations_after_weights(job)
+        names = {module: name for name, module in job.model.named_modules()}
         rules: dict[tuple[float, ...], Rule] = {}
 
         def rule(weight: Weight) -> Rule:
@@ -63,7 +60,7 @@ class Critical(Strategy):
                 rules[signature] = self._rule(phi, len(following), names[weight.module])
             return rules[signature]
 
-        return rule
+        draw(job, rule)
 
     def _rule(self, phi: Any, depth: int, name: str) -> Rule:
         from lightning_glorot.theory.criticality import classify, critical_line
@@ -77,7 +74,7 @@ class Critical(Strategy):
             )
             raise InputError(
                 f"The activation after {printable(name)} has no usable critical point: it {why}. "
-                "Use tanh, ReLU or GELU there, or spare the layer with exclude=."
+                'Use the strategy "auto", or spare the layer with exclude=.'
             )
         if kind == "half-stable" and self.q_star and self.q_star < least_q:
             raise InputError(
@@ -120,17 +117,14 @@ class _DeltaOrthogonal(Rule):
         bias.normal_(0, math.sqrt(self.bias_variance), generator=generator)
 
 
-def _activations_after_weights(
-    model: nn.Module, batch: Any, loss_fn: LossFn | None
-) -> dict[nn.Module, Elementwise]:
+def _activations_after_weights(job: Job) -> dict[nn.Module, Elementwise]:
     """For each module with weights, the first activation that its output meets."""
+    model, batch = job.model, job.batch
     if batch is None and _is_sequence(model):
         return dict(reversed(list(_in_sequence(model))))
     finder = LayerFinder(model, None, live=False)
     if batch is not None:
-        side = prepare(model, batch, loss_fn, None)[2]
-        with no_trace(model):
-            finder.run(side.loss_fn, side.make_batch())
+        job.watch(finder)
     else:
         try:
             with no_trace(model):

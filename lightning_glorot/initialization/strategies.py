@@ -4,13 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.errors import number_between, one_of
+from lightning_glorot.initialization.job import Job
 from lightning_glorot.initialization.weights import Weight
 
 
@@ -28,20 +28,31 @@ class Rule(ABC):
 class Strategy(ABC):
     """The base of the strategies, by which a YAML file can name one."""
 
+    needs_data: ClassVar[bool] = False
+
     @abstractmethod
-    def plan(
-        self, model: nn.Module, batch: Any, loss_fn: LossFn | None
-    ) -> Callable[[Weight], Rule]:
-        """The rule for each of this model's weights."""
+    def apply(self, job: Job) -> None:
+        """Set the parameters."""
+
+
+def draw(job: Job, rule_for: Callable[[Weight], Rule]) -> None:
+    """Draw each weight and its biases. A tied weight follows its first use."""
+    for parameter, uses in job.weights.items():
+        rule, values = rule_for(uses[0]), job.blank(parameter)
+        for block in uses[0].split(values):
+            rule.fill(block, uses[0], job.generator)
+        job.put(parameter, values)
+        for bias in (use.bias for use in uses):
+            if bias is not None and job.may_set(bias):
+                rule.fill_bias(values := job.blank(bias), job.generator)
+                job.put(bias, values)
 
 
 class _Everywhere(Strategy, Rule):
     """A strategy that is one rule for all layers."""
 
-    def plan(
-        self, model: nn.Module, batch: Any, loss_fn: LossFn | None
-    ) -> Callable[[Weight], Rule]:
-        return lambda weight: self
+    def apply(self, job: Job) -> None:
+        draw(job, lambda weight: self)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,13 @@ class Weight:
     fan_out: float
     blocks: int = 1
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the inputs lie along the first axis."""
+        if isinstance(self.module, CONVOLUTIONS):
+            return self.module.transposed
+        return self.parameter.ndim == 2 and self.parameter.shape[1] != self.fan_in
+
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         return values.chunk(self.blocks)
 
@@ -43,6 +50,14 @@ def weights_of(module: nn.Module) -> Iterator[Weight]:
         if "weight" in name and parameter.ndim > 1 and (layout := _layout(module, name, parameter)):
             bias = own.get("in_proj_bias" if "proj" in name else name.replace("weight", "bias"))
             yield Weight(module, parameter, bias, *layout)
+
+
+def output_weight(module: nn.Module) -> nn.Parameter | None:
+    """The weight that scales the module's output in proportion. An RNN has none."""
+    if isinstance(module, nn.MultiheadAttention):
+        module = module.out_proj
+    weights = [weight.parameter for weight in weights_of(module)]
+    return weights[0] if len(weights) == 1 else None
 
 
 def is_left_out(module: nn.Module) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from lightning_glorot.capture.loss import LossFn, scalar_loss
 from lightning_glorot.capture.no_trace import contained_backward, no_trace
 from lightning_glorot.capture.recorder import LayerRecorder
+from lightning_glorot.capture.witness import Witness
+from lightning_glorot.clues import Clues
 from lightning_glorot.measuring.readings import Reading, Readings
 from lightning_glorot.selection import Selection
 from lightning_glorot.statistics.reduce import Ledger
@@ -28,6 +30,7 @@ class Needs:
     activations: bool = True
     gradients: bool = True
     margin: float = DEFAULT_MARGIN
+    clues: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Measurement:
         self._recorded: set[tuple[str, str]] = set()
         self._samples: dict[str, tuple[nn.Parameter, Tensor]] = {}
         self._chosen: dict[str, nn.Parameter] | None = None
-        self.recorder = LayerRecorder(
+        self._without_gradient: list[str] = []
+        self.recorder = (Witness if needs.clues else LayerRecorder)(
             model,
             selection,
             self._ledger,
@@ -73,10 +77,13 @@ class Measurement:
         backward = self._needs.gradients or any(map(is_sharded, model.parameters()))
         with no_trace(model):
             batch = side.make_batch()
+            self.recorder.feed(batch)
             hooks.attach()
             try:
                 with side.autocast():
                     loss = scalar_loss(model, batch, side.loss_fn)
+                if loss is not None:
+                    self.recorder.on_loss(loss)
                 if backward and loss is not None and loss.requires_grad:
                     if side.loss_scale is not None:
                         self.recorder.gradient_factor = 1 / side.loss_scale
@@ -87,8 +94,7 @@ class Measurement:
                 hooks.detach()
             if weight_gradients:
                 for name, parameter in self._choose().items():
-                    factor = self.recorder.gradient_factor
-                    self._record(name, "weight_gradients", parameter.grad, factor)
+                    self._record_gradient(name, parameter, self.recorder.gradient_factor)
 
     def before_step(self, stepping: Iterable[Tensor], *, gradients: bool, factor: Any) -> None:
         """An optimizer is about to change these parameters. Only its first call counts."""
@@ -98,7 +104,7 @@ class Measurement:
                 continue
             self._record(name, "weights", parameter)
             if gradients:
-                self._record(name, "weight_gradients", parameter.grad, factor)
+                self._record_gradient(name, parameter, factor)
             if parameter.grad is not None and self._answers_for(parameter):
                 self._samples[name] = parameter, _sample(parameter).clone()
 
@@ -133,6 +139,12 @@ class Measurement:
         unreached = [name for name, r in layers.items() if "backprop_gradients" not in r.summaries]
         if unreached and self._needs.gradients:
             not_measured[_NO_GRADIENT] = unreached
+        clues = self.recorder.clues(masks) if isinstance(self.recorder, Witness) else Clues()
+        clues.without_gradient = [
+            name
+            for name in self._without_gradient
+            if "weight_gradients" not in fields.get(name, ())
+        ]
         return Readings(
             layers,
             {
@@ -140,7 +152,13 @@ class Measurement:
                 for name, p in chosen.items()
             },
             not_measured,
+            clues,
         )
+
+    def _record_gradient(self, name: str, parameter: Tensor, factor: Any) -> None:
+        self._record(name, "weight_gradients", parameter.grad, factor)
+        if parameter.requires_grad and parameter.grad is None:
+            self._without_gradient.append(name)
 
     def _record(self, name: str, field: str, tensor: Tensor | None, factor: Any = None) -> None:
         if tensor is not None and (name, field) not in self._recorded:

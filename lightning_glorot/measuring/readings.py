@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lightning_glorot.clues import Clues
 from lightning_glorot.records import LayerStats, ParameterStats, Snapshot
 from lightning_glorot.statistics.summary import Summary, merge
 from lightning_glorot.text import some
@@ -28,6 +29,7 @@ class Readings:
     layers: dict[str, Reading] = field(default_factory=dict)
     parameters: dict[str, Reading] = field(default_factory=dict)
     not_measured: dict[str, list[str]] = field(default_factory=dict)
+    clues: Clues = field(default_factory=Clues)
 
     def discard(self, fields: Sequence[str], reason: str) -> None:
         for reading in (*self.layers.values(), *self.parameters.values()):

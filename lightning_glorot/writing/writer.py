@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,17 +43,20 @@ class Writer:
         self._first: dict[str, Snapshot] = {}
         self._written_at: dict[str, int] = {}
 
-    def write(self, source: str, snapshot: Snapshot, step: int, *, everything: bool) -> None:
-        """Write a monitor's snapshot: every layer, or an even sample if there are too many."""
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Keep a failed write of ours from ending the run at the user's next one."""
         try:
-            if self._boards or self._others:
-                self._write(source, snapshot, step, everything)
+            yield
         except OSError:
             for logger in self._boards:
                 private.discard_further_events(logger)
             raise
 
-    def _write(self, source: str, snapshot: Snapshot, step: int, everything: bool) -> None:
+    def write(self, source: str, snapshot: Snapshot, step: int, *, everything: bool) -> None:
+        """Write a monitor's snapshot: every layer, or an even sample if there are too many."""
+        if not (self._boards or self._others):
+            return
         scalars, histograms, remarks = self._tagged(snapshot, everything)
         scalars = {tag: value for tag, value in scalars.items() if self._claim(tag, step)}
         histograms = {tag: value for tag, value in histograms.items() if self._claim(tag, step)}
@@ -76,11 +80,17 @@ class Writer:
                 _add_histogram(events, tag, histogram, step)
             if picture:
                 events.add_image(picture_tag, np.array(picture), step, dataformats="HWC")
-            if notes:  # Indented, it is a code block, in which no name can act as Markdown.
-                lines = [line for note in notes for line in textwrap.wrap(note, 100)]
-                events.add_text(notes_tag, textwrap.indent("\n".join(lines), "    "), step)
             events.flush()
         self._charts = charts
+        if notes:
+            self.write_texts({notes_tag: "\n".join(textwrap.fill(n, 100) for n in notes)}, step)
+
+    def write_texts(self, texts: dict[str, str], step: int) -> None:
+        """Indented, each is a code block, in which no name can act as Markdown."""
+        for events in self._event_writers() if texts and (self._boards or self._others) else ():
+            for tag, text in texts.items():
+                events.add_text(tag, textwrap.indent(text, "    "), step)
+            events.flush()
 
     def close(self) -> None:
         events, self._own_events = self._own_events, None

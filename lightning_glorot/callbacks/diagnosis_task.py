@@ -1,0 +1,53 @@
+"""The statistics of one training step, and what they mean."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from typing_extensions import override
+
+from lightning_glorot import private
+from lightning_glorot.callbacks.batch_source import BatchSource
+from lightning_glorot.callbacks.statistics_task import StatisticsTask
+from lightning_glorot.diagnosis.evidence import Evidence
+from lightning_glorot.diagnosis.following import Progress, follow
+from lightning_glorot.diagnosis.history import History
+from lightning_glorot.measuring.measurement import Measurement, Needs
+from lightning_glorot.measuring.readings import Readings
+from lightning_glorot.selection import Selection
+
+
+class DiagnosisTask(StatisticsTask):
+    def __init__(
+        self,
+        trainer: Trainer,
+        batches: BatchSource,
+        selection: Selection | None,
+        needs: Needs,
+        history: Callable[[], History],
+    ) -> None:
+        super().__init__(trainer, batches, selection, needs)
+        self._history, self._step = history, private.logger_step(trainer)
+        groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+        self._rate = max((float(g["lr"]) for g in groups if g.get("lr") is not None), default=None)
+        self._loss_is_finite = True
+
+    def inspect(self, batch: Any) -> None:
+        """Run a batch again whose loss was not finite."""
+        trainer, self._loss_is_finite = self._trainer, False
+        self._measurement = Measurement(
+            trainer.lightning_module, None, self._needs, live=False, rank=trainer.global_rank
+        )
+        if side := self._batches.side_pass(trainer, batch):
+            self._measurement.run(side)
+
+    @override
+    def assemble(self, shares: list[Readings]) -> Progress:
+        snapshot = replace(super().assemble(shares), step=self._step)
+        clues = replace(
+            shares[0].clues,
+            batch_is_finite=all(share.clues.batch_is_finite for share in shares),
+            loss_is_finite=self._loss_is_finite and all(s.clues.loss_is_finite for s in shares),
+        )
+        return follow(Evidence(snapshot, clues), self._history(), self._rate)

@@ -1,0 +1,104 @@
+"""``glorot diagnose``: the first step of a real fit, with nothing written."""
+
+import json
+import logging
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+from typing_extensions import override
+
+from lightning_glorot.callbacks.glorot import GlorotMonitor
+from lightning_glorot.callbacks.initialize import Initialize
+from lightning_glorot.cli.training import TrainingCLI
+from lightning_glorot.errors import InputError
+
+_QUIET_AND_ALONE = {
+    **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
+    **dict.fromkeys(("min_epochs", "min_steps", "max_time", "profiler")),
+    "logger": False,
+    "limit_val_batches": 0,
+    "devices": 1,
+    "num_nodes": 1,
+    "strategy": "auto",
+}
+
+
+class _Examiner(Trainer):
+    def diagnose(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Say why a model won't train. The exit status is 1 for a fault, and 2 for a mistake.
+
+        Args:
+            model: The model.
+            datamodule: Its data.
+            ckpt_path: A checkpoint whose weights to examine.
+            weights_only: Allowed so that a config of `fit` works. Loading is always weights-only.
+        """
+        self.monitor = GlorotMonitor(strict=True)
+        callbacks: list[Any] = self.callbacks
+        kept = [c for c in callbacks if isinstance(c, Initialize) and not ckpt_path]
+        self.callbacks: list[Any] = [*kept, self.monitor, _OneStep(ckpt_path)]
+        with redirect_stdout(sys.stderr):  # The model's own prints must not spoil the JSON.
+            self.fit(model, datamodule=datamodule)
+
+
+class _OneStep(Callback):
+    def __init__(self, checkpoint: str | None) -> None:
+        self._checkpoint = checkpoint
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._checkpoint:
+            return
+        try:
+            stored = torch.load(self._checkpoint, "cpu", weights_only=True)
+            pl_module.on_load_checkpoint(stored)
+            pl_module.load_state_dict(stored.get("state_dict", stored), pl_module.strict_loading)
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"Cannot load {self._checkpoint} into the model: {error}") from error
+
+    @override
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        trainer.should_stop = trainer.monitor.diagnosis is not None
+
+
+class DiagnosisCLI(TrainingCLI):
+    """Takes the arguments of ``fit``."""
+
+    def __init__(self, args: list[str]) -> None:
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        super().__init__(args, trainer_class=_Examiner, save_config_callback=None)
+
+    @staticmethod
+    @override
+    def subcommands() -> dict[str, set[str]]:
+        return {"diagnose": {"model", "datamodule"}}
+
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--json", action="store_true", help="Print the diagnosis as JSON.")
+
+    @override
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init["diagnose"].trainer
+        named = settings.callbacks if isinstance(settings.callbacks, list) else [settings.callbacks]
+        settings.callbacks = [callback for callback in named if isinstance(callback, Initialize)]
+        return super().instantiate_trainer(**_QUIET_AND_ALONE)
+
+    def after_diagnose(self) -> None:
+        trainer: Any = self.trainer
+        if (diagnosis := trainer.monitor.diagnosis) is None:
+            raise InputError("The data gave no training batch to examine.")
+        print(json.dumps(diagnosis.to_dict(), indent=2) if self.config.diagnose.json else diagnosis)
+        if not diagnosis.healthy:
+            sys.exit(1)

@@ -1,0 +1,1 @@
+"""Rules: plain functions from measurements to findings."""

@@ -1,0 +1,75 @@
+"""A diagnosis as plain text and as HTML. Names stay text in both."""
+
+import base64
+import io
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING
+
+from lightning_glorot.text import printable, some
+
+if TYPE_CHECKING:
+    from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+
+_WIDTH = 88
+_COLOURS = {"info": "#1565c0", "warning": "#b26a00", "error": "#d32f2f"}
+
+
+def as_text(diagnosis: "Diagnosis") -> str:
+    notes = [textwrap.fill(note, _WIDTH) for note in _notes(diagnosis)]
+    findings = map(finding_as_text, diagnosis.findings)
+    return "\n\n".join([_headline(diagnosis), *findings, *notes])
+
+
+def finding_as_text(finding: "Finding") -> str:
+    lines = [f"{finding.severity.upper():<9}{finding.rule}"]
+    for label, text in _rows(finding):
+        # The fix stays on one line, so that it can be pasted.
+        parts = [text] if label == "fix" else textwrap.wrap(text, _WIDTH - 9)
+        lines += [f"  {label if n == 0 else '':<7}{part}" for n, part in enumerate(parts)]
+    return "\n".join(lines)
+
+
+def as_html(diagnosis: "Diagnosis") -> str:
+    from lightning_glorot.writing.picture import by_depth  # Pillow is slow to import.
+
+    left = 'style="text-align:left;vertical-align:top"'
+    rows = []
+    for finding in diagnosis.findings:
+        severity = f'<b style="color:{_COLOURS[finding.severity]}">{finding.severity}</b>'
+        rows.append(f"<tr><th {left}>{severity}</th><th {left}>{escape(finding.rule)}</th></tr>")
+        for label, text in _rows(finding):
+            cell = f"<code>{escape(text)}</code>" if label in ("at", "fix") else escape(text)
+            rows.append(f"<tr><td {left}>{label}</td><td {left}>{cell}</td></tr>")
+    parts = [f"<p><b>{escape(_headline(diagnosis))}</b></p><table>{''.join(rows)}</table>"]
+    parts += [f"<p>{escape(note)}</p>" for note in _notes(diagnosis)]
+    if picture := by_depth(diagnosis.snapshot):
+        picture.save(png := io.BytesIO(), "PNG")
+        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        parts.append(f'<img alt="Statistics by depth" style="max-width:720px" src="{source}">')
+    # The classes keep MathJax from reading a $ in a name as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _headline(diagnosis: "Diagnosis") -> str:
+    layers = _counted(len(diagnosis.snapshot.layers), "layer")
+    faults = sum(finding.severity != "info" for finding in diagnosis.findings)
+    return f"{_counted(faults, 'fault') if faults else 'No fault'} found in {layers}."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _rows(finding: "Finding") -> list[tuple[str, str]]:
+    rows = {
+        "at": some(finding.layers, 3),
+        "what": finding.message,
+        "hence": ", ".join(consequence.rule for consequence in finding.consequences),
+        "fix": finding.remedy,
+    }
+    return [(label, printable(text)) for label, text in rows.items() if text]
+
+
+def _notes(diagnosis: "Diagnosis") -> list[str]:
+    return [f"Not measured: {note}." for note in diagnosis.snapshot.not_measured]

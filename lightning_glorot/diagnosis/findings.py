@@ -1,0 +1,108 @@
+"""What a diagnosis says."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_glorot.diagnosis import display
+from lightning_glorot.records import Snapshot
+from lightning_glorot.text import printable
+
+FORMAT_VERSION = 1
+SEVERITIES = ("info", "warning", "error")
+REINITIALIZE = 'initialize(model, "auto", batch)'
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, with what follows from it.
+
+    Attributes:
+        rule: Its name, such as "vanishing_gradients".
+        severity: "error" if the network will not train, "warning" if it will train clearly worse
+            than it could, else "info".
+        layers: Names of layers, modules or parameters; the one to look at comes first.
+        message: What was measured, and what that means.
+        remedy: Python to paste, or a comment where only you can mend it.
+        values: The measured numbers, by name.
+        consequences: The findings that this one explains.
+
+    Example:
+        >>> model = MLP(20, 3, [100] * 5, init="standard")
+        >>> finding = diagnose(model, (torch.randn(64, 20), torch.randint(3, (64,)))).findings[0]
+        >>> finding.rule, finding.severity, finding.layers[0]
+        ('vanishing_gradients', 'warning', 'activations.3')
+    """
+
+    rule: str
+    severity: str
+    layers: tuple[str, ...]
+    message: str
+    remedy: str = REINITIALIZE
+    values: dict[str, float] = field(default_factory=dict)
+    consequences: tuple["Finding", ...] = ()
+
+    def __str__(self) -> str:
+        return display.finding_as_text(self)
+
+    def family(self) -> Iterator["Finding"]:
+        """This finding and its consequences."""
+        yield self
+        yield from self.consequences
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, fit for strict JSON: a number that is not finite becomes ``None``."""
+        return {
+            **vars(self),
+            "layers": list(self.layers),
+            "values": {k: v if math.isfinite(v) else None for k, v in self.values.items()},
+            "consequences": [finding.to_dict() for finding in self.consequences],
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What ``diagnose`` found. It prints as a table, and shows a plot in a notebook.
+
+    Attributes:
+        findings: The root causes, the gravest first.
+        snapshot: The numbers that they rest on. Its ``not_measured`` says what was not seen.
+
+    Example:
+        >>> diagnosis = diagnose(MLP(20, 3, [100] * 5), (torch.randn(64, 20), torch.arange(64) % 3))
+        >>> diagnosis.healthy, diagnosis.to_dict()["findings"]
+        (True, [])
+    """
+
+    findings: list[Finding]
+    snapshot: Snapshot
+
+    @property
+    def healthy(self) -> bool:
+        """Whether there is no warning and no error."""
+        return all(finding.severity == "info" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, fit for JSON."""
+        return {
+            "version": FORMAT_VERSION,
+            "healthy": self.healthy,
+            "step": self.snapshot.step,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "not_measured": list(self.snapshot.not_measured),
+        }
+
+    def __str__(self) -> str:
+        return display.as_text(self)
+
+    def __repr__(self) -> str:
+        # This is what pytest shows of a failed assertion, cut in the middle past 240 characters.
+        if self.healthy:
+            return "<Diagnosis: healthy>"
+        first = self.findings[0]
+        where = f" at {first.layers[0]}" if first.layers else ""
+        return printable(f"<{first.rule}{where}: {first.message} Fix: {first.remedy}>")
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)

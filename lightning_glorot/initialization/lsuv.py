@@ -1,0 +1,23 @@
+"""Layer-sequential unit variance."""
+
+from torch import Tensor
+
+from lightning_glorot.initialization.calibration import calibrate
+from lightning_glorot.initialization.job import Job
+from lightning_glorot.initialization.strategies import Orthogonal, Strategy
+from lightning_glorot.initialization.weights import output_weight
+
+
+class LSUV(Strategy):
+    """Orthogonal weights, each scaled in turn until its output has variance 1 on the batch.
+
+    Reference: Mishkin and Matas (2016).
+    """
+
+    needs_data = True
+
+    def apply(self, job: Job) -> None:
+        Orthogonal().apply(job)
+        last = {module: output_weight(module) for module in job.model.modules()}
+        outputs = {m: ([w], 1.0) for m, w in last.items() if w is not None and w in job.weights}
+        calibrate(job, outputs, size=Tensor.std)
