@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-check pictures
+.PHONY: demo test lint wheel-check pictures bench
 
 demo: .venv/installed
 	$(BIN)/glorot demo
@@ -21,6 +21,9 @@ wheel-check: .venv/installed-dev
 pictures: .venv/installed-dev
 	$(BIN)/python scripts/make_pictures.py
 
+bench: .venv/installed-peers
+	$(BIN)/python -m benchmarks.speed
+
 # torch goes first and alone, or another package would pull in whichever is newest.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -30,4 +33,8 @@ pictures: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/installed-peers: .venv/installed
+	$(PIP) --editable '.[peers]'
 	touch $@

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, is_dataclass
 from itertools import pairwise
 from typing import Any
@@ -13,9 +14,11 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric
 from typing_extensions import override
 
+from lightning_glorot import private
 from lightning_glorot.activations import make_activation
 from lightning_glorot.callbacks.initialize import go_first
 from lightning_glorot.errors import InputError, check_version, number_between, one_of, whole_number
+from lightning_glorot.fused_sgd import FusedLinear, FusedSGD, check_trainer
 from lightning_glorot.initialization.initialize import STRATEGIES, initialize, resolve
 from lightning_glorot.initialization.job import Job
 from lightning_glorot.initialization.strategies import Strategy
@@ -41,6 +44,9 @@ class MLP(LightningModule):
             first training batch, and never on loaded weights.
         loss: "cross_entropy", or "quadratic": ½‖softmax − one-hot‖².
         lr: The learning rate.
+        fused_sgd: The same updates, faster on small batches. The weights then have no ``.grad``,
+            and the training metrics are computed only at the steps that are logged. It needs one
+            device and plain SGD, with no clipping, accumulation or mixed precision.
 
     Example:
         >>> model = MLP(28 * 28, 10, hidden_sizes=[64, 32], activation="softsign")
@@ -57,6 +63,8 @@ class MLP(LightningModule):
         init: str | Strategy = "normalized",
         loss: str = "cross_entropy",
         lr: float = 0.01,
+        *,
+        fused_sgd: bool = False,
     ) -> None:
         super().__init__()
         widths = _widths(input_size, hidden_sizes, num_classes)
@@ -68,7 +76,8 @@ class MLP(LightningModule):
             make_activation(_restored("activation", activation)),
             _restored("init", init),
         )
-        self.linears = nn.ModuleList(nn.Linear(*fans) for fans in pairwise(widths))
+        self.fused_sgd, linear = fused_sgd, FusedLinear if fused_sgd else nn.Linear
+        self.linears = nn.ModuleList(linear(*fans) for fans in pairwise(widths))
         self.activations = nn.ModuleList(make_activation(template) for _ in hidden_sizes)
         self._strategy = resolve(strategy)
         if self._strategy.needs_data:
@@ -124,10 +133,14 @@ class MLP(LightningModule):
 
     @override
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        losses, errors = self._losses_and_errors(batch)
-        loss = losses.mean()
-        self.log("train_loss", loss, prog_bar=True)
-        self.log("train_error", errors.mean())
+        trainer = private.attached_trainer(self) if self.fused_sgd else None
+        fused: Any = trainer.optimizers[0] if trainer and trainer.training else None
+        with fused.deferring(self.linears) if fused else nullcontext():
+            logits = self(batch[0])
+        loss = self._losses(logits, batch[1]).mean()
+        if not (trainer and fused) or _is_logged(trainer):
+            self.log("train_loss", loss, prog_bar=True)
+            self.log("train_error", _errors(logits, batch[1]).mean())
         return loss
 
     @override
@@ -140,7 +153,12 @@ class MLP(LightningModule):
 
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=self.lr)
+        return (FusedSGD if self.fused_sgd else torch.optim.SGD)(self.parameters(), lr=self.lr)
+
+    @override
+    def on_train_start(self) -> None:
+        if self.fused_sgd:
+            check_trainer(self.trainer)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -159,17 +177,16 @@ class MLP(LightningModule):
             state[f"{prefix}initialized"] = ran
         super()._load_from_state_dict(state, prefix, *args)
 
-    def _losses_and_errors(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        images, labels = batch
-        logits = self(images)
-        errors = (logits.argmax(1) != labels).float()
+    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.loss == "quadratic":
             residuals = logits.softmax(1) - F.one_hot(labels, self.num_classes)
-            return residuals.square().sum(1) / 2, errors
-        return F.cross_entropy(logits, labels, reduction="none"), errors
+            return residuals.square().sum(1) / 2
+        return F.cross_entropy(logits, labels, reduction="none")
 
     def _evaluate(self, stage: str, batch: Sequence[Tensor]) -> None:
-        for name, values in zip(("loss", "error"), self._losses_and_errors(batch), strict=True):
+        logits, labels = self(batch[0]), batch[1]
+        results = {"loss": self._losses(logits, labels), "error": _errors(logits, labels)}
+        for name, values in results.items():
             mean: Any = self.means[f"{stage}_{name}"]
             mean.update(values)
             self.log(f"{stage}_{name}", mean, prog_bar=name == "error")
@@ -191,6 +208,17 @@ class _Settle(Callback):
     ) -> None:
         if isinstance(pl_module, MLP):
             MLP.on_train_batch_start(pl_module, batch, batch_idx)
+
+
+def _errors(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) != labels).float()
+
+
+def _is_logged(trainer: Any) -> bool:
+    """Whether this is the first step, the last, or one that the logger takes."""
+    done, interval = private.logger_step(trainer) + 1, trainer.log_every_n_steps
+    is_last = done == trainer.max_steps or trainer.is_last_batch
+    return done == 1 or is_last or bool(interval and done % interval == 0)
 
 
 def _widths(input_size: int, hidden_sizes: Sequence[int], num_classes: int) -> list[int]:

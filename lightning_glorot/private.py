@@ -67,6 +67,21 @@ def graphs_compiled() -> int:
     return utils.counters["stats"]["unique_graphs"] if utils else 0
 
 
+def thin_product(a: Tensor, b: Tensor) -> Tensor:
+    """``a @ b.T``. Where one has few rows, oneDNN takes about half of MKL's time on AMD."""
+    if a.is_cpu and a.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled:
+        return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
+    return a @ b.T
+
+
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def attached_trainer(module: Any) -> Trainer | None:
+    """``module.trainer`` raises where there is none."""
+    return module._trainer
+
+
 def unscales_by_itself(optimizer: Optimizer) -> bool:
     """Whether the optimizer is handed gradients that are still scaled, as fused ones are."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
@@ -81,6 +96,11 @@ def batches_consumed(trainer: Trainer) -> int:
     """How many batches have been trained on, prefetched ones aside."""
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     return progress.processed
+
+
+def file_writer(events: Any) -> Any:
+    """What a SummaryWriter writes through; it is opened again after ``close``."""
+    return events._get_file_writer()
 
 
 def discard_further_events(logger: Any) -> None:

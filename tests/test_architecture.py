@@ -11,7 +11,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 LEVELS = [
     {"errors", "text", "tensors", "private", "lanczos", "both_lightnings", "ranks"},
-    {"records", "clues", "activations"},
+    {"records", "clues", "activations", "fused_sgd"},
     {"statistics", "theory", "selection"},
     {"capture", "writing"},
     {"measuring"},

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_glorot import probe
 from lightning_glorot.statistics.reduce import Ledger
 from lightning_glorot.statistics.summary import BINS, merge
 from tests.helpers import DEVICES
@@ -99,3 +100,24 @@ def test_reduction_uses_no_float64_and_reads_no_value():
         values = torch.empty(50_000, device="meta")
         Ledger().summarize("key", values, percentiles=True, unsaturated=(-1, 1), factor=2.0)
     assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_large_tensor_is_binned_from_a_sample_and_all_else_stays_exact(device):
+    values = torch.randn(2048, 1024) * torch.linspace(0.1, 3, 1024)  # Columns differ.
+    values[0, :3] = torch.tensor([math.nan, 40, -math.inf])
+    finite, state = values[values.isfinite()].double().numpy(), torch.get_rng_state()
+    summary = summary_of(values.to(device), unsaturated=(-2, 2))
+    histogram = summary.histogram()
+    assert (sum(histogram.counts), histogram.num, histogram.non_finite) == (*[len(finite)] * 2, 2)
+    assert (histogram.max, summary.saturated) == (40, (abs(finite) > 2).sum())
+    assert histogram.std == pytest.approx(finite.std(), rel=1e-6) and histogram.counts[-1] == 1
+    errors = np.cumsum(histogram.counts - np.histogram(finite, histogram.edges)[0])
+    assert 0 < abs(errors).max() < 0.007 * len(finite)
+    assert np.mean(abs(finite) <= summary.percentile(0.98)) == pytest.approx(0.98, abs=0.002)
+    assert torch.equal(state, torch.get_rng_state())
+
+    exact = probe(torch.nn.Hardtanh(-50, 50), values.to(device), exact_histograms=True)
+    histogram = exact.layers["model"].activations
+    clipped = values.clamp(-50, 50).flatten()[1:].double().numpy()
+    assert histogram.counts == tuple(np.histogram(clipped, histogram.edges)[0])

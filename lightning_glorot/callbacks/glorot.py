@@ -32,6 +32,7 @@ class GlorotMonitor(Monitor):
     Args:
         stop_on_error: End the run, on all ranks, at a finding whose severity is "error".
         margin: A value is saturated within this share of the range from an asymptote.
+        exact_histograms: As for ``probe``.
 
     Example:
         >>> monitor = GlorotMonitor()
@@ -54,10 +55,12 @@ class GlorotMonitor(Monitor):
         stop_on_error: bool = False,
         *,
         margin: float = DEFAULT_MARGIN,
+        exact_histograms: bool = False,
     ) -> None:
         super().__init__(every_n_steps, layers, probe_batch, loss_fn, strict)
         self.stop_on_error = stop_on_error
         self.margin = number_between("margin", margin, 0, 0.5)
+        self.exact_histograms = exact_histograms
         self._history = History()
         batch = "default" if probe_batch is None else type(probe_batch).__name__
         self._key = self._generate_state_key(
@@ -131,7 +134,7 @@ class GlorotMonitor(Monitor):
         return self._task_on(trainer, self._batches)
 
     def _task_on(self, trainer: Trainer, batches: BatchSource) -> DiagnosisTask:
-        needs = Needs(margin=self.margin, clues=True)
+        needs = Needs(margin=self.margin, exact_histograms=self.exact_histograms, clues=True)
         return DiagnosisTask(trainer, batches, self._selection, needs, lambda: self._history)
 
     def _check_loss(self, trainer: Trainer) -> None:

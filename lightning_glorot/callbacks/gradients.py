@@ -1,12 +1,16 @@
 """Watch the gradients and the weights."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_glorot.callbacks.monitor import Monitor
 from lightning_glorot.callbacks.statistics_task import StatisticsTask
 from lightning_glorot.callbacks.task import Task
+from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.measuring.measurement import Needs
+from lightning_glorot.selection import Layers
 
 
 class GradientMonitor(Monitor):
@@ -15,6 +19,9 @@ class GradientMonitor(Monitor):
     Tags, followed by ``/<layer>``: the histogram ``backprop_gradients`` and the scalar
     ``backprop_std``. Followed by ``/<parameter>``: the histograms ``weights`` and
     ``weight_gradients``; the scalars ``weight_gradient_std`` and ``update_ratio``.
+
+    Args:
+        exact_histograms: As for ``probe``.
 
     Example:
         >>> monitor = GradientMonitor()
@@ -26,6 +33,20 @@ class GradientMonitor(Monitor):
         True
     """
 
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        layers: Layers | None = None,
+        probe_batch: Any = None,
+        loss_fn: LossFn | None = None,
+        strict: bool = False,
+        *,
+        exact_histograms: bool = False,
+    ) -> None:
+        super().__init__(every_n_steps, layers, probe_batch, loss_fn, strict)
+        self.exact_histograms = exact_histograms
+
     @override
     def _new_task(self, trainer: Trainer) -> Task:
-        return StatisticsTask(trainer, self._batches, self._selection, Needs(activations=False))
+        needs = Needs(activations=False, exact_histograms=self.exact_histograms)
+        return StatisticsTask(trainer, self._batches, self._selection, needs)

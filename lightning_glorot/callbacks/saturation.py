@@ -22,6 +22,7 @@ class SaturationMonitor(Monitor):
 
     Args:
         margin: A value is saturated within this share of the range from an asymptote.
+        exact_histograms: As for ``probe``.
 
     Example:
         >>> monitor = SaturationMonitor(every_n_steps=1)
@@ -41,11 +42,13 @@ class SaturationMonitor(Monitor):
         strict: bool = False,
         *,
         margin: float = DEFAULT_MARGIN,
+        exact_histograms: bool = False,
     ) -> None:
         super().__init__(every_n_steps, layers, probe_batch, loss_fn, strict)
         self.margin = number_between("margin", margin, 0, 0.5)
+        self.exact_histograms = exact_histograms
 
     @override
     def _new_task(self, trainer: Trainer) -> Task:
-        needs = Needs(gradients=False, margin=self.margin)
+        needs = Needs(gradients=False, margin=self.margin, exact_histograms=self.exact_histograms)
         return StatisticsTask(trainer, self._batches, self._selection, needs)

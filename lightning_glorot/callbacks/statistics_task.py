@@ -1,5 +1,6 @@
 """Activation and gradient statistics of one training step."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -15,6 +16,7 @@ from lightning_glorot.callbacks.batch_source import (
     loss_scale,
 )
 from lightning_glorot.callbacks.task import Task
+from lightning_glorot.fused_sgd import FusedSGD
 from lightning_glorot.measuring.measurement import Measurement, Needs
 from lightning_glorot.measuring.readings import Readings, assemble
 from lightning_glorot.selection import Selection
@@ -67,11 +69,12 @@ class StatisticsTask(Task):
         if flattens_parameters(self._trainer):
             return
         scale = loss_scale(self._trainer) if private.unscales_by_itself(optimizer) else None
-        self._measurement.before_step(
-            (parameter for group in optimizer.param_groups for parameter in group["params"]),
-            gradients=not self._on_fixed_batch,
-            factor=None if scale is None else 1 / scale,
-        )
+        with optimizer.gradients_shown() if isinstance(optimizer, FusedSGD) else nullcontext():
+            self._measurement.before_step(
+                (parameter for group in optimizer.param_groups for parameter in group["params"]),
+                gradients=not self._on_fixed_batch,
+                factor=None if scale is None else 1 / scale,
+            )
 
     @override
     def let_go(self) -> None:

@@ -47,7 +47,7 @@ def normalizes(name: str) -> bool:
 
 
 _LAYER_FUNCTIONS = (
-    r"(bi)?linear|addmm|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
+    r"(bi)?linear(_pointwise)?|addmm|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
     "|multi_head_attention_forward"
 )
 

@@ -65,7 +65,7 @@ def output_scale(evidence: Evidence) -> Finding | None:
         )
         # A head that is tied to an embedding cannot be set alone.
         matrices = (n for n, s in evidence.snapshot.parameters.items() if len(s.shape) > 1)
-        is_own = fit.head in map(module_of, matrices)
+        is_own = any(module_of(name) == fit.head for name in matrices)
         remedy = f"{REINITIALIZE[:-1]}, layers=[{fit.head!r}])" if is_own else REINITIALIZE
     elif fit.is_regression and fit.blank > 100**2 and fit.loss > 0.9 * fit.blank:
         message = f"The targets have a size of {fit.blank**0.5:.3g}, far beyond the outputs."

@@ -55,8 +55,8 @@ class Evidence:
         """
         left, chains = dict(self.layers), []
         # A teacher's layers may come last, and are not the path that learns.
-        ends = sorted(list(left)[::-1], key=lambda name: name != self.clues.last)
-        for end in sorted(ends, key=lambda name: left[name].stats.backprop_std is None):
+        ends = [name for name in (self.clues.last, *reversed(left)) if name in left]
+        for end in sorted(ends, key=lambda name: left[str(name)].stats.backprop_std is None):
             by_source: dict[str | None, Layer] = {}  # A block's ReLU, or a loop, counts once.
             name: str | None = end
             while name in left:

@@ -30,6 +30,7 @@ class Needs:
     activations: bool = True
     gradients: bool = True
     margin: float = DEFAULT_MARGIN
+    exact_histograms: bool = False
     clues: bool = False
 
 
@@ -56,7 +57,7 @@ class Measurement:
         rank: int = 0,
     ) -> None:
         self._model, self._selection, self._needs, self._rank = model, selection, needs, rank
-        self._ledger = Ledger()
+        self._ledger = Ledger(needs.exact_histograms)
         self._recorded: set[tuple[str, str]] = set()
         self._samples: dict[str, tuple[nn.Parameter, Tensor]] = {}
         self._chosen: dict[str, nn.Parameter] | None = None
@@ -116,8 +117,8 @@ class Measurement:
         for name, parameter in chosen.items():
             self._record(name, "weights", parameter)
         for name, (parameter, before) in self._samples.items():
-            self._ledger.summarize((name, "sample"), before)
-            self._ledger.summarize((name, "update"), _sample(parameter) - before)
+            self._ledger.summarize((name, "sample"), before, bins=False)
+            self._ledger.summarize((name, "update"), _sample(parameter) - before, bins=False)
 
         summaries, masks = self._ledger.fetch()
         fields: dict[Any, dict[str, Any]] = {}

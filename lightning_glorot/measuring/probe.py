@@ -20,6 +20,7 @@ def probe(
     *,
     layers: Layers | None = None,
     margin: float = DEFAULT_MARGIN,
+    exact_histograms: bool = False,
 ) -> Snapshot:
     """Measure one forward and backward pass, in the mode the model is in, and leave no trace.
 
@@ -31,6 +32,8 @@ def probe(
             if y holds integers and squared error if not; or a fixed random projection.
         layers: Name globs or module types. By default the layers are found alone.
         margin: A value is saturated within this share of the range from an asymptote.
+        exact_histograms: Bin every value. By default a tensor of over 524,288 is binned from a
+            sample; its moments and counts are exact either way.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 3))
@@ -41,7 +44,9 @@ def probe(
         True
     """
     model, selection, side = prepare(model, batch, loss_fn, layers)
-    needs = Needs(margin=number_between("margin", margin, 0, 0.5))
+    needs = Needs(
+        margin=number_between("margin", margin, 0, 0.5), exact_histograms=exact_histograms
+    )
     measurement = Measurement(model, selection, needs, live=False)
     measurement.run(side)
     return assemble([measurement.readings()])

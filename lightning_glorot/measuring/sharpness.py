@@ -11,6 +11,7 @@ from lightning_glorot.capture.derivatives import differentiable_kernels, widen
 from lightning_glorot.capture.loss import LossFn, scalar_loss
 from lightning_glorot.capture.no_trace import no_trace
 from lightning_glorot.errors import InputError, number_between, whole_number
+from lightning_glorot.fused_sgd import FusedSGD
 from lightning_glorot.lanczos import lanczos
 from lightning_glorot.measuring.measurement import SidePass
 from lightning_glorot.measuring.probe import prepare
@@ -81,7 +82,7 @@ def stability_limit(optimizers: Sequence[Optimizer]) -> float | None:
 
     2(1 + β)/(lr·(1 − dampening)), or with Nesterov 2(1 + β)/(lr·(1 + 2β)), less the weight decay
     """
-    if len(optimizers) != 1 or type(optimizers[0]) is not SGD:
+    if len(optimizers) != 1 or type(optimizers[0]) not in (SGD, FusedSGD):
         return None
     limits = set()
     for group in optimizers[0].param_groups:

@@ -19,6 +19,7 @@ class Summary:
     edges in common, and their counts add up without anyone having agreed on a range.
     """
 
+    num: int = 0
     non_finite: int = 0
     saturated: int = 0
     low: float = math.nan
@@ -32,21 +33,19 @@ class Summary:
     magnitudes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
 
     @property
-    def num(self) -> int:
-        return int(self.counts.sum())
-
-    @property
     def rms(self) -> float:
         return math.hypot(self.mean, self.std)
 
     def percentile(self, fraction: float) -> float:
         """A percentile of |value|, interpolated between ranks as NumPy does."""
-        if not self.num:
+        if not len(self.magnitudes):
             return math.nan
         values, weights = self.magnitudes[self.magnitudes[:, 0].argsort()].T
         rank = fraction * (self.num - 1)
         around = np.searchsorted(weights.cumsum(), [math.floor(rank), math.ceil(rank)], "right")
-        below, above = np.minimum(values[around], max(-self.low, self.high))
+        below, above = np.minimum(
+            values[around.clip(max=len(values) - 1)], max(-self.low, self.high)
+        )
         return float(below + (above - below) * (rank % 1))
 
     def histogram(self) -> Histogram:
@@ -71,7 +70,7 @@ def merge(summaries: Sequence[Summary]) -> Summary:
     non_finite = sum(summary.non_finite for summary in summaries)
     parts = [summary for summary in summaries if summary.num]
     if not parts:
-        return Summary(non_finite)
+        return Summary(non_finite=non_finite)
 
     low, high = min(part.low for part in parts), max(part.high for part in parts)
     width = max(part.width for part in parts)
@@ -84,18 +83,20 @@ def merge(summaries: Sequence[Summary]) -> Summary:
         bins = (part.first_bin + filled) * part.width // width - first_bin
         np.add.at(counts, bins.astype(np.int64).clip(0, BINS - 1), part.counts[filled])
 
-    # The law of total variance, in bin widths so that no square leaves the range of a float.
+    # The law of total variance, in a unit that keeps squares within the range of a float.
+    unit = max(-low, high) or 1.0
     weights = [part.num for part in parts]
-    means, stds = np.array([(part.mean, part.std) for part in parts]).T / width
+    means, stds = np.array([(part.mean, part.std) for part in parts]).T / unit
     mean = np.average(means, weights=weights)
     variance = np.average(stds**2 + (means - mean) ** 2, weights=weights)
     return Summary(
+        num=sum(weights),
         non_finite=non_finite,
         saturated=sum(part.saturated for part in parts),
         low=low,
         high=high,
-        mean=float(mean * width),
-        std=math.sqrt(variance) * width,
+        mean=float(mean * unit),
+        std=math.sqrt(variance) * unit,
         width=width,
         first_bin=first_bin,
         counts=counts,

@@ -1,17 +1,16 @@
 """Writes the Snapshots of all monitors of one run."""
 
-import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_glorot import private
 from lightning_glorot.records import HISTOGRAMS, Histogram, Snapshot
+from lightning_glorot.writing.events import add_summary
 from lightning_glorot.writing.tags import MOST_LAYERS, MOST_PARAMETERS, Labels
 
 _SCALARS = (
@@ -63,23 +62,13 @@ class Writer:
         for logger in self._others:
             logger.log_metrics(scalars, step)
 
-        from lightning_glorot.writing.picture import by_depth  # Pillow is slow to import.
-
-        picture = by_depth(snapshot, self._first.get(source))
-        self._first.setdefault(source, snapshot)
-        picture_tag, notes_tag = f"by_depth/{source}", f"notes/{source}"
-        picture = picture if self._claim(picture_tag, step) else None
+        picture, notes_tag = self._picture(source, snapshot, step), f"notes/{source}"
         notes = self._new_notes([*snapshot.warnings(), *remarks])
         charts = self._charts | {tag.partition("/")[0] for tag in scalars}
         for events in self._event_writers():
             if charts != self._charts:
                 events.add_custom_scalars(_layout(charts))
-            for tag, value in scalars.items():
-                events.add_scalar(tag, value, step)
-            for tag, histogram in histograms.items():
-                _add_histogram(events, tag, histogram, step)
-            if picture:
-                events.add_image(picture_tag, np.array(picture), step, dataformats="HWC")
+            add_summary(events, step, scalars, histograms, picture)
             events.flush()
         self._charts = charts
         if notes:
@@ -96,6 +85,18 @@ class Writer:
         events, self._own_events = self._own_events, None
         if events:
             events.close()
+
+    def _picture(self, source: str, snapshot: Snapshot, step: int) -> dict[str, Any]:
+        """It costs as much as the rest, so it waits for the step to double or move on by 100."""
+        tag = f"by_depth/{source}"
+        last = self._written_at.get(tag, -1)
+        if step < min(2 * last, last + 100) or not self._claim(tag, step):
+            return {}
+        from lightning_glorot.writing.picture import by_depth  # Pillow is slow to import.
+
+        picture = by_depth(snapshot, self._first.get(source))
+        self._first.setdefault(source, snapshot)
+        return {tag: picture} if picture else {}
 
     def _tagged(
         self, snapshot: Snapshot, everything: bool
@@ -177,19 +178,3 @@ def _layout(families: set[str]) -> dict[str, dict[str, list[Any]]]:
     names = [name for name in (*_SCALARS, "sharpness") if name in families]
     charts = {name: ["Multiline", [f"^{name}/"]] for name in names}
     return {"All layers": charts}
-
-
-def _add_histogram(events: Any, tag: str, histogram: Histogram, step: int) -> None:
-    # Readers take the first bin to begin at the minimum, and the last to end at the maximum.
-    rms = math.hypot(histogram.mean, histogram.std)
-    events.add_histogram_raw(
-        tag,
-        min=histogram.min,
-        max=histogram.max,
-        num=histogram.num,
-        sum=histogram.mean * histogram.num,
-        sum_squares=rms * rms * histogram.num,
-        bucket_limits=list(histogram.edges[1:]),
-        bucket_counts=list(histogram.counts),
-        global_step=step,
-    )

@@ -1,0 +1,1 @@
+"""Each figure is a ratio of alternating runs in one process. `make bench` prints them all."""

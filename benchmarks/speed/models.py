@@ -1,0 +1,55 @@
+"""The three models, as their users would write them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from benchmarks.diagnosis import networks
+from benchmarks.speed.timing import Fit
+from lightning_glorot import MLP, ShapesetDataModule
+
+
+class Plain(LightningModule):
+    def __init__(self, net: nn.Module, optimizer: type = torch.optim.SGD, lr: float = 0.01) -> None:
+        super().__init__()
+        self.net, self.optimizer, self.lr = net, optimizer, lr
+
+    def training_step(self, batch: Any) -> Tensor:
+        return F.cross_entropy(self.net(batch[0]).flatten(0, -2), batch[1].flatten())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer(self.parameters(), lr=self.lr)
+
+
+def ready_made(make: Callable[[], Any]) -> DataLoader:
+    return DataLoader([make() for _ in range(100)] * 100, batch_size=None)
+
+
+def mlp(*callbacks: Callback, **options: Any) -> Fit:
+    return Fit(MLP(1024, 9, **options), ShapesetDataModule(), callbacks)
+
+
+def paper_network() -> nn.Module:
+    hidden = [m for fan_in in (1024, *[1000] * 4) for m in (nn.Linear(fan_in, 1000), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(1000, 9))
+
+
+def resnet(*callbacks: Callback) -> Fit:
+    """Six blocks of 16 channels, on batches of 64 colour images."""
+    data = ready_made(lambda: (torch.randn(64, 3, 32, 32), torch.randint(10, (64,))))
+    return Fit(Plain(networks.resnet(6, True, 3)), data, callbacks)
+
+
+def transformer(*callbacks: Callback) -> Fit:
+    """Four blocks of width 48, on batches of 32 sequences of 16 tokens."""
+    data = ready_made(lambda: tuple(torch.randint(networks.CHARACTERS, (2, 32, 16))))
+    net = networks.Transformer(4, pre_norm=True, text=True)
+    return Fit(Plain(net, torch.optim.AdamW, 1e-3), data, callbacks)
+
+
+MODELS = {"MLP": mlp, "ResNet": resnet, "transformer": transformer}

@@ -1,0 +1,139 @@
+"""What being watched costs."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torch.profiler import profile
+from torch.utils.tensorboard import SummaryWriter
+
+from benchmarks.speed.models import MODELS, mlp, paper_network
+from benchmarks.speed.timing import alternate, fit_in_turns, ratio, trainer
+from lightning_glorot import MLP, GlorotMonitor, diagnose, probe
+from lightning_glorot.statistics.reduce import Ledger
+from lightning_glorot.writing.events import add_summary
+
+
+def default_monitor() -> Iterator[str]:
+    for name, build in MODELS.items():
+        seconds, _ = fit_in_turns([build(GlorotMonitor(strict=True)), build()], 10_000, 50)
+        watched, alone = seconds
+        quiet = [turn for turn in range(11, 200) if turn % 20]
+        extra = watched - alone  # Its spread over the quiet turns is the noise of the whole.
+        error = extra[quiet].std() * len(extra) ** 0.5 / alone.sum()
+        yield (
+            f"{name}, 10,000 steps of {alone.sum() / 10:.1f} ms: {watched.sum() / alone.sum():.3f}× "
+            f"± {error:.3f} as long; between measurements {ratio(watched[quiet], alone[quiet], 3)}"
+        )
+
+
+class ByHand(Callback):
+    """The same tensors, logged the obvious way."""
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        def watch(name: str, s: Tensor, z: Tensor) -> None:
+            self._log(trainer, f"activations/{name}", z.detach())
+            s.register_hook(lambda gradient: self._log(trainer, f"gradients/{name}", gradient))
+
+        for name, module in model.activations.named_children():
+            module.register_forward_hook(lambda _, s, z, name=name: watch(name, s[0], z))
+
+    def on_before_optimizer_step(self, trainer: Any, model: Any, optimizer: Any) -> None:
+        for name, parameter in model.named_parameters():
+            self._log(trainer, f"weights/{name}", parameter.detach())
+            self._log(trainer, f"weight_gradients/{name}", parameter.grad)
+
+    def _log(self, trainer: Any, tag: str, values: Tensor) -> None:
+        events, step = trainer.logger.experiment, trainer.global_step
+        events.add_histogram(tag, values, step)
+        events.add_scalar(f"mean/{tag}", values.mean(), step)
+        events.add_scalar(f"std/{tag}", values.std(), step)
+        if tag.startswith("activations"):
+            events.add_scalar(f"p98/{tag}", values.abs().quantile(0.98), step)
+
+
+def every_step() -> Iterator[str]:
+    monitor = GlorotMonitor(1, probe_batch="live", strict=True)
+    (by_hand, ours), _ = fit_in_turns([mlp(ByHand()), mlp(monitor)], 200, 10)
+    yield (
+        f"Every step, {ours.sum() * 5:.0f} ms each: {by_hand.sum() / ours.sum():.2f}× as fast as by "
+        f"hand over the whole fit; by turn {ratio(by_hand, ours)}"
+    )
+
+
+def one_tensor() -> Iterator[str]:
+    values = torch.randn(8_000_000)
+
+    def ours(exact: bool) -> None:
+        ledger = Ledger(exact)
+        ledger.summarize("key", values, unsaturated=(-2, 2), percentiles=True)
+        summary = ledger.fetch()[0]["key"]
+        add_summary(events, 0, {"p98": summary.percentile(0.98)}, {"h": summary.histogram()}, {})
+
+    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as events:
+        theirs, read, sampled, exact = alternate(
+            lambda: events.add_histogram("theirs", values),
+            values.sum,
+            lambda: ours(False),
+            lambda: ours(True),
+        )
+    for name, seconds in (("default", sampled), ("exact", exact)):
+        yield (
+            f"8 million values, {name}, {np.median(seconds) * 1e3:.0f} ms: {ratio(theirs, seconds)} "
+            f"as fast as add_histogram, {ratio(seconds, read, 1)} a plain read"
+        )
+
+
+def memory() -> Iterator[str]:
+    """The most bytes in tensors at once, the model's included. It is the same in every run."""
+
+    def peak(build: Any, *callbacks: Callback) -> int:
+        fit = build(*callbacks)
+        with tempfile.TemporaryDirectory() as folder, profile(profile_memory=True) as profiler:
+            trainer(folder, 3, *fit.callbacks).fit(fit.model, fit.data)
+        events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
+        return max(accumulate(changes)) + sum(p.nbytes for p in fit.model.parameters())
+
+    for name, build in MODELS.items():
+        alone, watched = peak(build), peak(build, GlorotMonitor(1, probe_batch="live", strict=True))
+        yield f"{name}, peak memory: {watched / alone:.3f}× of {alone / 2**20:.0f} MiB"
+
+
+def scaling() -> Iterator[str]:
+    def measurement(depth: int, width: int) -> tuple[Any, int]:
+        model = MLP(width, 10, [width] * depth)
+        batch = torch.randn(64, width), torch.randint(10, (64,))
+        values = 2 * (sum(map(Tensor.numel, model.parameters())) + 64 * depth * width)
+        return lambda: probe(model, batch), values
+
+    works, values = zip(
+        measurement(10, 200), measurement(100, 200), measurement(10, 2000), strict=True
+    )
+    seconds = alternate(*works, repeats=5)
+    for index, name in ((1, "depth"), (2, "width")):
+        yield (
+            f"10× the {name}: {ratio(seconds[index], seconds[0], 1)} the time for "
+            f"{values[index] / values[0]:.1f}× the values"
+        )
+
+
+def diagnosis() -> Iterator[str]:
+    for name, build in MODELS.items():
+        fit = build()
+        batch = fit.data.probe_batch() if name == "MLP" else fit.data.dataset[0]
+        net: nn.Module = fit.model.net if name != "MLP" else paper_network()
+        optimizer = torch.optim.SGD(net.parameters(), 1e-4)
+
+        def step(net: nn.Module = net, batch: Any = batch, optimizer: Any = optimizer) -> None:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(net(batch[0]).flatten(0, -2), batch[1].flatten()).backward()
+            optimizer.step()
+
+        ours, plain = alternate(lambda net=net, batch=batch: diagnose(net, batch), step)
+        yield f"{name}, diagnose: {ratio(ours, plain, 1)} a training step on the same batch"

@@ -1,0 +1,122 @@
+"""Plain SGD that never builds a dense layer's weight gradient.
+
+On small batches, writing that gradient and reading it back costs more than the arithmetic. So the
+backward pass keeps its two thin factors, and the step adds their product to the weight in place.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from typing_extensions import override
+
+from lightning_glorot.errors import InputError
+from lightning_glorot.private import thin_product
+
+Factors = list[tuple[Tensor, Tensor]]
+
+
+class FusedLinear(nn.Linear):
+    """An ``nn.Linear``, except while ``FusedSGD.deferring`` gives it a place for its factors."""
+
+    factors: Factors | None = None
+
+    @override
+    def forward(self, input: Tensor) -> Tensor:
+        if self.factors is None:
+            return super().forward(input)
+        return _Deferred.apply(input, self.weight, self.bias, self.factors)
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, factors: Factors) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.factors = factors
+        return thin_product(weight, x).T.contiguous().add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_input, wants_weight = ctx.needs_input_grad[:2]
+        if wants_weight:
+            ctx.factors.append((gradient, x))
+        return (
+            thin_product(gradient, weight.T) if wants_input else None,
+            None,
+            gradient.sum(0),
+            None,
+        )
+
+
+class FusedSGD(torch.optim.SGD):
+    """Its state is that of ``SGD``, so a run may resume as either."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(parameters, lr=lr)
+        self._factors: dict[Tensor, Factors] = {p: [] for p in self.param_groups[0]["params"]}
+
+    @contextmanager
+    def deferring(self, layers: Iterable[Any]) -> Iterator[None]:
+        """A monitor's own pass runs on stand-ins for the weights, and so takes the plain path."""
+        for layer in layers:
+            layer.factors = self._factors.get(layer.weight)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.factors = None
+
+    @contextmanager
+    def gradients_shown(self) -> Iterator[None]:
+        """Fill in ``.grad`` for a monitor. The step does not use it, so no bit changes."""
+        before = {weight: weight.grad for weight, factors in self._factors.items() if factors}
+        try:
+            for weight in before:
+                gradients, inputs = map(torch.cat, zip(*self._factors[weight], strict=True))
+                weight.grad = gradients.T @ inputs.detach()
+            yield
+        finally:
+            for weight, gradient in before.items():
+                weight.grad = gradient
+
+    @override
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        lr = float(self.param_groups[0]["lr"])
+        with torch.no_grad():
+            for parameter, factors in self._factors.items():
+                if parameter.grad is not None:
+                    parameter.add_(parameter.grad, alpha=-lr)
+                while factors:
+                    gradient, x = factors.pop()
+                    parameter.addmm_(gradient.T, x, alpha=-lr)
+        return loss
+
+    @override
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter, factors in self._factors.items():
+            parameter.grad = None
+            factors.clear()
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Refuse what needs the whole gradient."""
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    extras = any(group.get(key) for group in groups for key in ("momentum", "weight_decay"))
+    refused = {
+        "several ranks": trainer.world_size > 1
+        or trainer.strategy.model is not trainer.lightning_module,
+        "gradient clipping": trainer.gradient_clip_val,
+        "gradient accumulation": trainer.accumulate_grad_batches > 1,
+        "mixed precision or a loss scaler": "mixed" in trainer.precision,
+        "another optimizer": [type(o) for o in trainer.optimizers] != [FusedSGD] or len(groups) > 1,
+        "momentum or weight decay": extras,
+    }
+    for what in (what for what, is_asked in refused.items() if is_asked):
+        raise InputError(f"fused_sgd=True cannot honour {what}. Leave out one or the other.")

@@ -1,0 +1,45 @@
+"""A whole measurement as one TensorBoard event: each ``add_scalar`` would be one of its own."""
+
+import io
+import math
+from typing import Any
+
+from lightning_glorot import private
+from lightning_glorot.records import Histogram
+
+
+def add_summary(
+    events: Any,
+    step: int,
+    scalars: dict[str, float],
+    histograms: dict[str, Histogram],
+    pictures: dict[str, Any],
+) -> None:
+    """Write to a ``SummaryWriter``. The pictures are Pillow's."""
+    from tensorboard.compat.proto import summary_pb2  # It is slow to import.
+
+    summary = summary_pb2.Summary()
+    for tag, value in scalars.items():
+        summary.value.add(tag=tag, simple_value=value)
+    for tag, histogram in histograms.items():
+        summary.value.add(tag=tag, histo=_fields(histogram))
+    for tag, picture in pictures.items():
+        picture.save(png := io.BytesIO(), "PNG", compress_level=3)
+        size = {"height": picture.height, "width": picture.width, "colorspace": 3}
+        summary.value.add(tag=tag, image={**size, "encoded_image_string": png.getvalue()})
+    if writer := private.file_writer(events):
+        writer.add_summary(summary, step)
+
+
+def _fields(histogram: Histogram) -> dict[str, Any]:
+    # Readers take the first bin to begin at the minimum, and the last to end at the maximum.
+    rms = math.hypot(histogram.mean, histogram.std)
+    return {
+        "min": histogram.min,
+        "max": histogram.max,
+        "num": histogram.num,
+        "sum": histogram.mean * histogram.num,
+        "sum_squares": rms * rms * histogram.num,
+        "bucket_limit": histogram.edges[1:],
+        "bucket": histogram.counts,
+    }
