@@ -37,7 +37,7 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, factors: Factors) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.factors = factors
-        return thin_product(weight, x).T.contiguous().add_(bias)
+        return torch.add(thin_product(weight, x).T, bias, out=x.new_empty(len(x), len(bias)))
 
     @staticmethod
     @once_differentiable
@@ -65,12 +65,12 @@ class FusedSGD(torch.optim.SGD):
     def deferring(self, layers: Iterable[Any]) -> Iterator[None]:
         """A monitor's own pass runs on stand-ins for the weights, and so takes the plain path."""
         for layer in layers:
-            layer.factors = self._factors.get(layer.weight)
+            vars(layer)["factors"] = self._factors.get(layer.weight)  # setattr is slow.
         try:
             yield
         finally:
             for layer in layers:
-                layer.factors = None
+                del vars(layer)["factors"]
 
     @contextmanager
     def gradients_shown(self) -> Iterator[None]:

@@ -68,7 +68,7 @@ def graphs_compiled() -> int:
 
 
 def thin_product(a: Tensor, b: Tensor) -> Tensor:
-    """``a @ b.T``. Where one has few rows, oneDNN takes about half of MKL's time on AMD."""
+    """``a @ b.T``. Where one has few rows, oneDNN is faster than MKL on AMD."""
     if a.is_cpu and a.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled:
         return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
     return a @ b.T

@@ -12,8 +12,8 @@ BENCHMARKS = {
     for benchmark in (
         *(monitoring.default_monitor, monitoring.every_step, monitoring.one_tensor),
         *(monitoring.memory, monitoring.scaling, monitoring.diagnosis),
-        *(throughput.updates, throughput.shapeset, throughput.epochs, throughput.imports),
-        peers.peers,
+        *(throughput.updates, throughput.products, throughput.shapeset, throughput.epochs),
+        *(throughput.imports, peers.peers),
     )
 }
 

@@ -1,5 +1,6 @@
 """What being watched costs."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from itertools import accumulate
@@ -93,6 +94,7 @@ def memory() -> Iterator[str]:
     """The most bytes in tensors at once, the model's included. It is the same in every run."""
 
     def peak(build: Any, *callbacks: Callback) -> int:
+        gc.collect()  # Or the last fit would be freed on this one's account.
         fit = build(*callbacks)
         with tempfile.TemporaryDirectory() as folder, profile(profile_memory=True) as profiler:
             trainer(folder, 3, *fit.callbacks).fit(fit.model, fit.data)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from benchmarks.speed.models import Plain, mlp, paper_network, ready_made
 from benchmarks.speed.timing import Fit, alternate, fit_in_turns, ratio
 from lightning_glorot import CIFAR10DataModule, MNISTDataModule, ShapesetDataModule
+from lightning_glorot.private import thin_product
 
 
 def updates() -> Iterator[str]:
@@ -25,6 +26,20 @@ def updates() -> Iterator[str]:
             f"The paper's update, {name}, {np.median(seconds) * 10:.1f} ms: "
             f"{ratio(plain, seconds)} the updates a second"
         )
+
+
+def products() -> Iterator[str]:
+    """Where an update's time goes: the three thin products of five 1000×1000 layers."""
+    weights, x = [torch.randn(1000, 1000) for _ in range(5)], torch.randn(10, 1000)
+    pairs = {
+        "forward": (lambda w: x @ w.T, lambda w: thin_product(w, x)),
+        "backward": (lambda w: x @ w, lambda w: thin_product(x, w.T)),
+        "update": (lambda w: w.add_(x.T @ x, alpha=1e-6), lambda w: w.addmm_(x.T, x, alpha=1e-6)),
+    }
+    for name, pair in pairs.items():
+        seconds = alternate(*(lambda f=f: deque(map(f, weights * 20), 0) for f in pair), repeats=15)
+        plain, fused = np.median(seconds, 1) * 50
+        yield f"{name}: {plain:.1f} ms plain and {fused:.1f} ms fused, {ratio(*seconds)}"
 
 
 def shapeset() -> Iterator[str]:

@@ -44,7 +44,6 @@ def fit_in_turns(fits: Sequence[Fit], steps: int, turn: int) -> tuple[np.ndarray
         Seconds ``[fits, turns]``, with set-up in the first turn and the end in the last, and the
         bytes that each has logged.
     """
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     batons = [threading.Semaphore(index == 0) for index in range(len(fits))]
 
     def run(index: int, fit: Fit) -> tuple[list[float], int]:
@@ -66,6 +65,7 @@ def fit_in_turns(fits: Sequence[Fit], steps: int, turn: int) -> tuple[np.ndarray
 
 
 def trainer(folder: str, steps: int, *callbacks: Callback) -> Trainer:
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     return Trainer(
         max_steps=steps,
         callbacks=list(callbacks),
