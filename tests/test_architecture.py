@@ -19,6 +19,8 @@ LEVELS = [
     {"initialization"},
     {"callbacks", "datamodules"},
     {"mlp"},
+    {"training"},
+    {"sweeps"},
     {"experiments"},
     {"cli"},
     {"__init__", "__main__"},

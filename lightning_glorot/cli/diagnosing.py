@@ -13,8 +13,8 @@ from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.initialize import Initialize
-from lightning_glorot.cli.training import TrainingCLI
 from lightning_glorot.errors import InputError
+from lightning_glorot.training.cli import TrainingCLI
 
 _QUIET_AND_ALONE = {
     **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),

@@ -1,21 +1,24 @@
 """The entry point: picks a command, and reports a user's mistake without a traceback."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 
 from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_glorot.cli.diagnosing import DiagnosisCLI
-from lightning_glorot.cli.training import TrainingCLI
 from lightning_glorot.errors import InputError
 from lightning_glorot.experiments.demo import demo
 from lightning_glorot.experiments.reproduce import reproduce
+from lightning_glorot.sweeps.sweep import sweep
+from lightning_glorot.training.cli import TrainingCLI
 
-_COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "reproduce": reproduce}
+_COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "sweep": sweep, "reproduce": reproduce}
 
 # Lightning's advice that a user of this command can do nothing about.
 _NOISE = (".*LeafSpec.*", ".*configure_optimizers` will be overridden", ".*LightningCLI's args")
@@ -29,6 +32,8 @@ def main() -> None:
         warnings.filterwarnings("ignore", message)
     try:
         _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
         mistake = _mistake_behind(error)
         if mistake is None or os.environ.get("GLOROT_DEBUG"):
@@ -44,7 +49,12 @@ def _run(args: list[str]) -> None:
     if args and args[0] in _COMMANDS:
         command = _COMMANDS[args[0]]
         parser = ArgumentParser(prog=f"glorot {args[0]}", description=_summary(command))
-        parser.add_function_arguments(command, as_positional=True)
+        switches = {n for n, p in signature(command).parameters.items() if p.default is False}
+        parser.add_function_arguments(command, as_positional=True, skip={*switches})
+        for name in sorted(switches):
+            spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
+            about = re.search(rf"^ +{name}: (.*)", command.__doc__ or "", re.M)
+            parser.add_argument(*spellings, action="store_true", help=about and about[1])
         command(**parser.parse_args(args[1:]).as_dict())
     elif args[:1] == ["diagnose"]:
         DiagnosisCLI(args)

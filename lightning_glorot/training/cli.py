@@ -16,9 +16,9 @@ from typing_extensions import override
 
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.monitor import Monitor
-from lightning_glorot.cli.arguments import Parser, readable
 from lightning_glorot.datamodules.base import BaseDataModule
 from lightning_glorot.errors import InputError
+from lightning_glorot.training.arguments import Parser, readable
 
 CONFIG_VERSION = 1
 _FROM_DATA = ("input_size", "num_classes")
@@ -76,10 +76,9 @@ class TrainingCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         command = str(self.subcommand)
         settings = self.config[command]
-        model_class = resolve_name(settings.model.class_path)
-        feeds_itself = model_class.train_dataloader is not LightningModule.train_dataloader
         data = settings.data and settings.data.as_dict()
-        if feeds_itself and data == self._parser(command).parse_object({}).data.as_dict():
+        is_fed = feeds_itself(settings.model.class_path)
+        if is_fed and data == self._parser(command).parse_object({}).data.as_dict():
             settings.data = None  # Our default must not push the model's own data aside.
         given = _model_arguments(settings)
         super().instantiate_classes()
@@ -120,6 +119,10 @@ class TrainingCLI(LightningCLI):
     def _is_endless(self) -> bool:
         is_ours = isinstance(self.datamodule, BaseDataModule)
         return is_ours and not isinstance(self.datamodule.train_dataloader(), Sized)
+
+
+def feeds_itself(class_path: str) -> bool:
+    return resolve_name(class_path).train_dataloader is not LightningModule.train_dataloader
 
 
 def _model_arguments(settings: Any) -> dict[str, Any]:

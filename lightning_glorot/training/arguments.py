@@ -32,10 +32,13 @@ class Parser(LightningArgumentParser):
         raise InputError(f"{message}\nSee `glorot fit --help`.")
 
 
-def readable(argument: str) -> str:
+def readable(argument: str, is_yaml: bool = False) -> str:
     """Check the YAML that an argument names. For UTF-16, which PowerShell writes, name a copy."""
     option, equals, value = argument.partition("=") if argument[:1] == "-" else ("", "", argument)
-    if Path(value).suffix.lower() not in (".yaml", ".yml") or not Path(value).is_file():
+    if (
+        not (is_yaml or Path(value).suffix.lower() in (".yaml", ".yml"))
+        or not Path(value).is_file()
+    ):
         return argument
     content = Path(value).read_bytes()
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -64,9 +67,20 @@ def _check_yaml(text: str, name: str) -> None:
         raise InputError(f"{name} is not valid YAML: {error}") from error
     if document is None:
         raise InputError(f"{name} is empty.")
+    _check_keys(document, name)
     for key, value in document.value if isinstance(document, yaml.MappingNode) else ():
         if key.value in ("trainer", "model") and value.value == "":
             raise InputError(f"In {name}, nothing is indented under `{key.value}:`.")
+
+
+def _check_keys(node: Any, name: str) -> None:
+    """YAML loaders keep the last of two equal keys in silence."""
+    seen = set()
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if str(key.value) in seen:
+            raise InputError(f"Line {key.start_mark.line + 1} of {name} sets `{key.value}` again.")
+        seen.add(str(key.value))
+        _check_keys(value, name)
 
 
 def _ours(base: type) -> list[str]:

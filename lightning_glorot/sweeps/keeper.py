@@ -1,0 +1,117 @@
+"""Keeps a run resumable, notes its validations, and stops it if it diverges."""
+
+import random
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from typing_extensions import override
+
+from lightning_glorot.datamodules.base import BaseDataModule
+from lightning_glorot.errors import check_version
+from lightning_glorot.ranks import combine, on_any_rank
+from lightning_glorot.sweeps.runs import write_text
+
+STATE_VERSION = 1
+_BATCHES_BETWEEN_LOOKS = 100
+
+
+class Keeper(Checkpoint):
+    """It saves only where a run resumes exactly: anywhere with our data, else between epochs."""
+
+    def __init__(self, folder: Path, seconds_between_saves: float) -> None:
+        self.path = folder / "last.ckpt"
+        self.history: dict[int, dict[str, float]] = {}
+        self.has_diverged = False
+        self._interval = seconds_between_saves
+        self._started = self._saved = time.monotonic()
+        self._generators: list[Any] = []
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (batch_idx + 1) % _BATCHES_BETWEEN_LOOKS or trainer.is_last_batch:
+            return
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        # A loss scaler skips such a step, and goes on.
+        may_recover = getattr(trainer.precision_plugin, "scaler", None) is not None
+        is_broken = torch.is_tensor(loss) and not may_recover and not loss.isfinite().all()
+        if on_any_rank(bool(is_broken), trainer.strategy.root_device):
+            self.has_diverged = trainer.should_stop = True
+        accumulates = (batch_idx + 1) % trainer.accumulate_grad_batches
+        self._look(trainer, isinstance(trainer.datamodule, BaseDataModule) and not accumulates)
+
+    @override
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._look(trainer, may_save=True)
+
+    @override
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.history[trainer.global_step] = scalars(trainer.callback_metrics, "val")
+
+    def save(self, trainer: Any, path: Path) -> None:
+        self._generators = combine(_generator_states(trainer.strategy.root_device), list)
+        trainer.save_checkpoint(partial := path.with_suffix(".partial"), weights_only=False)
+        if trainer.is_global_zero:
+            partial.replace(path)
+        self._saved = time.monotonic()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        state = {"history": self.history, "generators": self._generators, "seconds": self.seconds}
+        return {"version": STATE_VERSION, **state}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version("run's checkpoint", state_dict.get("version"), STATE_VERSION)
+        self.history = state_dict["history"]
+        self._started -= state_dict["seconds"]
+        _restore_generators(state_dict["generators"][self._rank], self._device)
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._rank, self._device = trainer.global_rank, trainer.strategy.root_device
+
+    def _look(self, trainer: Any, may_save: bool) -> None:
+        shares = [trainer.global_step / trainer.max_steps if trainer.max_steps > 0 else 0]
+        shares += [trainer.current_epoch / trainer.max_epochs if trainer.max_epochs > 0 else 0]
+        if trainer.is_global_zero:
+            write_text(self.path.with_name("progress"), str(max(shares)))
+        is_ending = trainer.should_stop or max(shares) >= 1
+        is_due = may_save and not is_ending and time.monotonic() - self._saved >= self._interval
+        if on_any_rank(is_due, trainer.strategy.root_device):
+            self.save(trainer, self.path)
+
+
+def scalars(metrics: Mapping[str, Any], word: str = "") -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if word in name.lower()}
+
+
+def _generator_states(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "device": None
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_rng_state(device),
+    }
+
+
+def _restore_generators(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["device"] is not None and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states["device"], device)

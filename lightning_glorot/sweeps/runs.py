@@ -1,0 +1,129 @@
+"""A run, and where its files lie. Its name is a digest of its config, so no result goes stale."""
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lightning_glorot.errors import InputError, check_version
+
+RESULT_VERSION = 1
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """
+    Attributes:
+        config: What ``glorot fit --config`` takes.
+        out: The folder of the sweep.
+        values: The swept keys, for people to read.
+    """
+
+    config: dict[str, Any]
+    out: Path
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def name(self) -> str:
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def folder(self) -> Path:
+        """For what is large: checkpoints, event files and the log."""
+        return self.out / "work" / self.name
+
+    @property
+    def devices(self) -> int:
+        return self.config.get("trainer", {}).get("devices", 1)
+
+    @property
+    def steps(self) -> int | None:
+        return self.config.get("trainer", {}).get("max_steps")
+
+    def result(self) -> Result | None:
+        return read_result(self.out, self.name)
+
+    def is_settled(self) -> bool:
+        """A crash is tried again, since its cause may have been mended."""
+        result = self.result()
+        return result is not None and result["status"] != "crashed"
+
+    def prepare(self) -> None:
+        write_text(self.out / "work" / ".gitignore", "*\n")
+        write_text(self.folder / "config.yaml", json.dumps(self.config, indent=1))
+        write_text(self.folder / "values.json", json.dumps(self.values))
+        if not self.is_settled():
+            _result_path(self.out, self.name).unlink(missing_ok=True)
+
+    @classmethod
+    def prepared_in(cls, folder: Path) -> "Run":
+        config, values = (
+            json.loads((folder / n).read_text()) for n in ("config.yaml", "values.json")
+        )
+        return cls(config, folder.parents[1], values)
+
+    def progress(self) -> float:
+        try:
+            return float((self.folder / "progress").read_text())
+        except (OSError, ValueError):
+            return 0.0
+
+    def record(self, status: str, **found: Any) -> None:
+        """The status is "finished", "diverged" or "crashed"."""
+        libraries = {
+            name: version(name) for name in ("lightning-glorot", "lightning", "torch", "numpy")
+        }
+        result = {
+            "version": RESULT_VERSION,
+            "run": self.name,
+            "status": status,
+            "seed": self.config["seed_everything"],
+            "values": self.values,
+            "config": self.config,
+            "libraries": libraries,
+            "metrics": {},
+            **found,
+        }
+        write_text(_result_path(self.out, self.name), json.dumps(_strict(result)) + "\n")
+
+
+def read_result(out: Path, name: str) -> Result | None:
+    path = _result_path(out, name)
+    try:
+        result = json.loads(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it to run it again.") from error
+    check_version(f"result {path}", result.get("version"), RESULT_VERSION)
+    return result
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    with partial.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _result_path(out: Path, name: str) -> Path:
+    return out / "runs" / f"{name}.json"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,84 @@
+"""Runs as SLURM job arrays, through submitit."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from lightning_glorot.errors import InputError
+from lightning_glorot.sweeps.local import record_if_silent, supervise
+from lightning_glorot.sweeps.runs import Run, write_text
+
+_LONGEST_ARRAY = 1000  # SLURM's default limit.
+_JOB_NAME = "glorot-sweep"
+
+
+def run_on_slurm(
+    runs: Sequence[Run], jobs: int | None, threads: int, options: Mapping[str, Any]
+) -> Iterator[None]:
+    """Yields until all have ended. Jobs outlive the command, and a new one finds them again."""
+    executor = _executor(runs, jobs, threads, options)
+    queued = _queued() or set()
+    new = [run for run in runs if _job_of(run) not in queued and not run.is_settled()]
+    for start in range(0, len(new), _LONGEST_ARRAY):
+        part = new[start : start + _LONGEST_ARRAY]
+        for run, job in zip(part, executor.map_array(_Task(threads), part), strict=True):
+            write_text(run.folder / "job", job.job_id)
+
+    waiting, started, gone = list(runs), time.monotonic(), set[str]()
+    while waiting := [run for run in waiting if run.result() is None]:
+        time.sleep(min(1 + (time.monotonic() - started) / 20, 30))
+        if (found := _queued()) is not None:
+            # Twice in a row, since a shared file system may show the result late.
+            for run in (run for run in waiting if _job_of(run) in gone - found):
+                record_if_silent(run, f"The SLURM job {_job_of(run)} ended without a result.")
+            gone = set(map(_job_of, waiting)) - found
+        yield
+
+
+class _Task:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def __call__(self, run: Run) -> None:
+        os.environ["OMP_NUM_THREADS"] = str(self._threads)
+        supervise(run, fresh_process=True)
+
+    def checkpoint(self, run: Run) -> Any:
+        """submitit calls this at a time limit or a preemption, and queues the job again."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, run)
+
+
+def _executor(
+    runs: Sequence[Run], jobs: int | None, threads: int, options: Mapping[str, Any]
+) -> Any:
+    try:
+        import submitit
+    except ImportError as error:
+        raise InputError("--slurm needs submitit. Install the extra `slurm`.") from error
+    if not shutil.which("sbatch"):
+        raise InputError("--slurm needs sbatch, which is not on the PATH.")
+    executor = submitit.SlurmExecutor(runs[0].out / "work" / "slurm", max_num_timeout=100)
+    devices = max(run.devices for run in runs)
+    defaults = {"time": 60, "cpus_per_task": threads * devices, "array_parallelism": jobs or 256}
+    try:
+        executor.update_parameters(**{**defaults, **options, "job_name": _JOB_NAME})
+    except ValueError as error:
+        raise InputError(f"In sweep.slurm: {error}") from error
+    return executor
+
+
+def _job_of(run: Run) -> str:
+    path = run.folder / "job"
+    return path.read_text() if path.exists() else ""
+
+
+def _queued() -> set[str] | None:
+    """From squeue, since sacct needs a database that not every cluster has. ``None`` if it fails."""
+    command = ["squeue", "--noheader", "--array", "--format=%i", f"--name={_JOB_NAME}"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return None if done.returncode else set(done.stdout.split())

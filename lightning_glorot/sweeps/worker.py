@@ -1,0 +1,98 @@
+"""Trains one run and records its result: ``python -m lightning_glorot.sweeps.worker FOLDER``."""
+
+import math
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from typing_extensions import override
+
+from lightning_glorot.sweeps.keeper import Keeper, scalars
+from lightning_glorot.sweeps.runs import Run
+from lightning_glorot.training.cli import TrainingCLI
+
+
+def work(run: Run) -> None:
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
+    try:
+        _RunCLI(run)
+    except Exception as error:
+        traceback.print_exc()
+        run.record("crashed", error=f"{type(error).__name__}: {error}"[:2000])
+        sys.exit(1)
+
+
+class _RunCLI(TrainingCLI):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._keeper = Keeper(run.folder, float(os.environ.get("GLOROT_SAVE_SECONDS", 60)))
+        super().__init__(
+            ["fit", f"--config={run.folder / 'config.yaml'}"], save_config_callback=None
+        )
+
+    @override
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings, folder = self.config_init["fit"].trainer, self._run.folder
+        named = settings.callbacks or []
+        settings.callbacks = [*(named if isinstance(named, list) else [named]), self._keeper]
+        if settings.logger in (None, True):
+            kwargs["logger"] = TensorBoardLogger(folder, "", "", default_hp_metric=False)
+        return super().instantiate_trainer(
+            **kwargs,
+            devices=self._run.devices,
+            default_root_dir=folder,
+            enable_checkpointing=True,
+            enable_progress_bar=False,
+        )
+
+    def fit(self, model: LightningModule, datamodule: Any = None, **others: Any) -> None:
+        trainer, keeper = self.trainer, self._keeper
+        start = keeper.path if keeper.path.exists() else None
+        trainer.fit(model, datamodule=datamodule, ckpt_path=start, weights_only=True)
+        keeper.save(trainer, self._run.folder / "final.ckpt")
+        metrics = scalars(trainer.callback_metrics)
+        has_diverged = keeper.has_diverged or not all(
+            p.isfinite().all() for p in model.parameters()
+        )
+        if not has_diverged:
+            if trainer.global_step not in keeper.history and self._can("validation", "val"):
+                trainer.validate(model, datamodule=datamodule, verbose=False)
+            metrics |= keeper.history.get(trainer.global_step, {})
+            has_diverged = any(map(math.isnan, scalars(metrics, "val").values()))
+        if not has_diverged and self._can("test", "test"):
+            trainer.test(model, datamodule=datamodule, verbose=False)
+            metrics |= scalars(trainer.callback_metrics)
+        if trainer.is_global_zero:
+            callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+            self._run.record(
+                "diverged" if has_diverged else "finished",
+                metrics=metrics,
+                steps=trainer.global_step,
+                seconds=round(keeper.seconds, 1),
+                history=[{"step": step, **values} for step, values in keeper.history.items()],
+                recorded={k: v for c in callbacks for k, v in getattr(c, "recorded", {}).items()},
+            )
+            keeper.path.unlink(missing_ok=True)
+
+    @override
+    def after_fit(self) -> None:
+        pass
+
+    def _can(self, step: str, loader: str) -> bool:
+        def has(owner: Any, name: str, base: type) -> bool:
+            return owner is not None and getattr(type(owner), name) is not getattr(base, name)
+
+        loader = f"{loader}_dataloader"
+        has_data = has(self.model, loader, LightningModule) or has(
+            self.datamodule, loader, LightningDataModule
+        )
+        return has_data and has(self.model, f"{step}_step", LightningModule)
+
+
+if __name__ == "__main__":
+    work(Run.prepared_in(Path(sys.argv[1])))

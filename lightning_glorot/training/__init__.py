@@ -1,0 +1,1 @@
+"""A fit from a LightningCLI config, for the command line and for sweeps."""
