@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 import lightning_glorot
-from lightning_glorot import theory
+from lightning_glorot import experiments, theory
 
 pytest_plugins = ["pytester"]
 
@@ -24,4 +24,5 @@ def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
 def _names_in_examples(doctest_namespace: dict[str, object]) -> None:
     public = {name: getattr(lightning_glorot, name) for name in lightning_glorot.__all__}
     public |= {name: getattr(theory, name) for name in theory.__all__}
+    public |= {name: getattr(experiments, name) for name in experiments.__all__}
     doctest_namespace.update(public, torch=torch, nn=nn, Trainer=Trainer)

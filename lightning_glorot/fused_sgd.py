@@ -94,8 +94,7 @@ class FusedSGD(torch.optim.SGD):
                 if parameter.grad is not None:
                     parameter.add_(parameter.grad, alpha=-lr)
                 while factors:
-                    gradient, x = factors.pop()
-                    parameter.addmm_(gradient.T, x, alpha=-lr)
+                    add_product(parameter, *factors.pop(), -lr)
         return loss
 
     @override
@@ -103,6 +102,20 @@ class FusedSGD(torch.optim.SGD):
         for parameter, factors in self._factors.items():
             parameter.grad = None
             factors.clear()
+
+
+def add_product(weight: Tensor, gradient: Tensor, x: Tensor, scale: float) -> None:
+    """weight += scale · gradientᵀ·x"""
+    # SciPy's OpenBLAS is the faster at this shape, but its threads would fight with torch's.
+    is_alone = weight.is_cpu and torch.get_num_threads() == 1
+    if not (is_alone and weight.dtype == torch.float32 and weight.is_contiguous()):
+        weight.addmm_(gradient.T, x, alpha=scale)
+        return
+    from scipy.linalg.blas import sgemm
+
+    a, b, c = (tensor.detach().numpy().T for tensor in (x, gradient, weight))  # Fortran's order.
+    sgemm(scale, a, b, 1.0, c, trans_b=True, overwrite_c=True)
+    torch.autograd.graph.increment_version(weight)
 
 
 def check_trainer(trainer: Trainer) -> None:

@@ -4,6 +4,7 @@ import ast
 import re
 
 import lightning_glorot
+from lightning_glorot import experiments
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "lightning_glorot"
@@ -63,5 +64,6 @@ def test_one_module_owns_other_libraries_private_names():
 
 def test_public_names_have_an_example_and_a_reference_entry():
     reference = (ROOT / "docs/api.md").read_text()
-    for name in lightning_glorot.__all__:
-        assert ">>>" in getattr(lightning_glorot, name).__doc__ and f"`{name}" in reference, name
+    for module in (lightning_glorot, experiments):
+        for name in module.__all__:
+            assert ">>>" in getattr(module, name).__doc__ and f"`{name}" in reference, name

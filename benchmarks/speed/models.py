@@ -39,9 +39,9 @@ def paper_network() -> nn.Module:
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(1000, 9))
 
 
-def resnet(*callbacks: Callback) -> Fit:
+def resnet(*callbacks: Callback, size: int = 64) -> Fit:
     """Six blocks of 16 channels, on batches of 64 colour images."""
-    data = ready_made(lambda: (torch.randn(64, 3, 32, 32), torch.randint(10, (64,))))
+    data = ready_made(lambda: (torch.randn(size, 3, 32, 32), torch.randint(10, (size,))))
     return Fit(Plain(networks.resnet(6, True, 3)), data, callbacks)
 
 

@@ -3,6 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.profiler import profile
 from torch.utils.tensorboard import SummaryWriter
 
-from benchmarks.speed.models import MODELS, mlp, paper_network
+from benchmarks.speed.models import MODELS, mlp, paper_network, resnet
 from benchmarks.speed.timing import alternate, fit_in_turns, ratio, trainer
 from lightning_glorot import MLP, GlorotMonitor, diagnose, probe
 from lightning_glorot.statistics.reduce import Ledger
@@ -28,7 +29,7 @@ def default_monitor() -> Iterator[str]:
         extra = watched - alone  # Its spread over the quiet turns is the noise of the whole.
         error = extra[quiet].std() * len(extra) ** 0.5 / alone.sum()
         yield (
-            f"{name}, 10,000 steps of {alone.sum() / 10:.1f} ms: {watched.sum() / alone.sum():.3f}× "
+            f"{name}, {alone.sum() / 10:.1f} ms a step: {watched.sum() / alone.sum():.3f}× "
             f"± {error:.3f} as long; between measurements {ratio(watched[quiet], alone[quiet], 3)}"
         )
 
@@ -62,7 +63,7 @@ def every_step() -> Iterator[str]:
     monitor = GlorotMonitor(1, probe_batch="live", strict=True)
     (by_hand, ours), _ = fit_in_turns([mlp(ByHand()), mlp(monitor)], 200, 10)
     yield (
-        f"Every step, {ours.sum() * 5:.0f} ms each: {by_hand.sum() / ours.sum():.2f}× as fast as by "
+        f"Every step, {ours.sum() * 5:.0f} ms: {by_hand.sum() / ours.sum():.2f}× as fast as by "
         f"hand over the whole fit; by turn {ratio(by_hand, ours)}"
     )
 
@@ -85,7 +86,7 @@ def one_tensor() -> Iterator[str]:
         )
     for name, seconds in (("default", sampled), ("exact", exact)):
         yield (
-            f"8 million values, {name}, {np.median(seconds) * 1e3:.0f} ms: {ratio(theirs, seconds)} "
+            f"8M values, {name}, {np.median(seconds) * 1e3:.0f} ms: {ratio(theirs, seconds)} "
             f"as fast as add_histogram, {ratio(seconds, read, 1)} a plain read"
         )
 
@@ -102,7 +103,7 @@ def memory() -> Iterator[str]:
         changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
         return max(accumulate(changes)) + sum(p.nbytes for p in fit.model.parameters())
 
-    for name, build in MODELS.items():
+    for name, build in {**MODELS, "ResNet, batches of 256": partial(resnet, size=256)}.items():
         alone, watched = peak(build), peak(build, GlorotMonitor(1, probe_batch="live", strict=True))
         yield f"{name}, peak memory: {watched / alone:.3f}× of {alone / 2**20:.0f} MiB"
 

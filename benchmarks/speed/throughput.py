@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from benchmarks.speed.models import Plain, mlp, paper_network, ready_made
 from benchmarks.speed.timing import Fit, alternate, fit_in_turns, ratio
 from lightning_glorot import CIFAR10DataModule, MNISTDataModule, ShapesetDataModule
+from lightning_glorot.fused_sgd import add_product
 from lightning_glorot.private import thin_product
 
 
@@ -34,7 +35,7 @@ def products() -> Iterator[str]:
     pairs = {
         "forward": (lambda w: x @ w.T, lambda w: thin_product(w, x)),
         "backward": (lambda w: x @ w, lambda w: thin_product(x, w.T)),
-        "update": (lambda w: w.add_(x.T @ x, alpha=1e-6), lambda w: w.addmm_(x.T, x, alpha=1e-6)),
+        "update": (lambda w: w.add_(x.T @ x, alpha=1e-6), lambda w: add_product(w, x, x, 1e-6)),
     }
     for name, pair in pairs.items():
         seconds = alternate(*(lambda f=f: deque(map(f, weights * 20), 0) for f in pair), repeats=15)
@@ -46,7 +47,8 @@ def shapeset() -> Iterator[str]:
     batches = iter(ShapesetDataModule().train_dataloader())
     (seconds,) = alternate(lambda: deque(islice(batches, 2000), 0))
     rates = 20_000 / seconds
-    yield f"Shapeset: {np.median(rates):,.0f} images a second, {ratio(rates, np.array(5000), 1)} of 5,000"
+    beside = ratio(rates, np.array(5000), 1)
+    yield f"Shapeset: {np.median(rates):,.0f} images a second, {beside} the original's 5,000"
 
 
 def epochs() -> Iterator[str]:
@@ -72,4 +74,4 @@ print(middle - start, now() - start)
 def imports() -> Iterator[str]:
     runs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]).split() for _ in range(6)]
     theirs, ours = np.array(runs[1:], float).T
-    yield f"The import: {ratio(ours, theirs, 3)} that of lightning, which takes {np.median(theirs):.1f} s"
+    yield f"The import: {ratio(ours, theirs, 3)} lightning's {np.median(theirs):.1f} s"

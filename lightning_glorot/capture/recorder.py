@@ -9,7 +9,7 @@ from lightning_glorot.selection import Selection
 from lightning_glorot.statistics.reduce import Ledger
 from lightning_glorot.tensors import local_values
 
-_SLICE = 2**20
+_SLICE_ON_CPU, _SLICE_ELSEWHERE = 2**15, 2**20
 
 
 class LayerRecorder(LayerFinder):
@@ -73,7 +73,8 @@ class LayerRecorder(LayerFinder):
 
 def _has_slope(function: Elementwise, s: Tensor, axis: int) -> Tensor:
     """For each unit, whether the function's slope is other than zero on some example."""
-    pieces = s.split(max(1, _SLICE * len(s) // s.numel())) if axis else [s]
+    size = _SLICE_ON_CPU if s.is_cpu else _SLICE_ELSEWHERE
+    pieces = s.split(max(1, size * len(s) // s.numel())) if axis else [s]
     # Our own saved-tensor hooks keep this small graph out of an enclosing checkpoint.
     with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(_same, _same):
         alive = [_any_by_unit(_slope(function, piece), axis) for piece in pieces]

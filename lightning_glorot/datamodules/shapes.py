@@ -1,5 +1,7 @@
 """Shapeset-3×2 (Glorot and Bengio 2010), as a pure function of a key and an index."""
 
+from itertools import pairwise
+
 import numpy as np
 
 SIDE = 32
@@ -18,7 +20,8 @@ CLASS_NAMES = (
 _CORNERS = np.array([3, 4, 20])
 # By the first shape and the second, of which the last column means none.
 _LABELS = np.array([[6, 3, 5, 0], [3, 7, 4, 1], [5, 4, 8, 2]])
-_TRIES = 50
+# The second shape gets 50 tries. Few need the later ones, so those are made several at a time.
+_TRIES = (0, 1, 4, 14, 50)
 
 
 def shapeset(key: int, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,22 +33,29 @@ def shapeset(key: int, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     second, has_second = np.zeros_like(first), np.zeros(len(indices), bool)
     waiting = np.flatnonzero(u[:, 4] < 0.5)
-    for attempt in range(1, _TRIES + 1):
+    for tried, until in pairwise(_TRIES):
         if not len(waiting):
             break
-        drawn = _uniform(starts[waiting], 16 + 4 * attempt, 4)
-        second[waiting] = _polygons(shapes[waiting, 1], u[waiting, 5:7], drawn)
-        has_second[waiting] = ~_hides_too_much(first[waiting], second[waiting], shapes[waiting])
+        tries = until - tried
+        rows = waiting.repeat(tries)
+        drawn = _uniform(starts[waiting], 20 + 4 * tried, 4 * tries).reshape(-1, 4)
+        candidates = _polygons(shapes[rows, 1], u[rows, 5:7], drawn)
+        fits = ~_hides_too_much(first[rows], candidates, shapes[rows]).reshape(-1, tries)
+        second[waiting] = candidates[np.arange(len(waiting)) * tries + fits.argmax(1)]
+        has_second[waiting] = fits.any(1)
         waiting = waiting[~has_second[waiting]]
 
     dark, light = u[:, 7:10] * 115, 140 + u[:, 7:10] * 116
     is_light = (u[:, 10:11] < 0.5) ^ np.array([False, True, True])
     greys = np.where(is_light, light, dark).astype(np.uint8)[:, :, None, None]
-    images = np.where(fill(first), greys[:, 1], greys[:, 0])
-    images[has_second] = np.where(
-        fill(second[has_second]), greys[has_second, 2], images[has_second]
-    )
+    images = _painted(greys[:, 0], first, greys[:, 1])
+    images[has_second] = _painted(images[has_second], second[has_second], greys[has_second, 2])
     return images, _LABELS[shapes[:, 0], np.where(has_second, shapes[:, 1], 3)]
+
+
+def _painted(images: np.ndarray, polygons: np.ndarray, greys: np.ndarray) -> np.ndarray:
+    """Bytes wrap round, so this is exact; and it is several times as fast as ``where``."""
+    return images + fill(polygons).view(np.uint8) * (greys - images)
 
 
 def fill(polygons: np.ndarray) -> np.ndarray:
@@ -67,11 +77,12 @@ def fill(polygons: np.ndarray) -> np.ndarray:
     left, right = np.full((2, len(polygons) * SIDE), [[SIDE], [-1]], np.int32)
     np.minimum.at(left, row, crossing)
     np.maximum.at(right, row, crossing)
-    columns = np.arange(SIDE, dtype=np.int8)
-    inside = (columns >= left.astype(np.int8)[:, None]) & (
-        columns <= right.astype(np.int8)[:, None]
-    )
-    return inside.reshape(-1, SIDE, SIDE)
+    return _SPANS.take(left * (SIDE + 1) + right + 1, axis=0).reshape(-1, SIDE, SIDE)
+
+
+# Every row that there can be, by its left end from 0 to 32 and its right end from −1 to 31.
+_LEFT, _RIGHT, _X = np.ogrid[: SIDE + 1, -1:SIDE, :SIDE]
+_SPANS = ((_LEFT <= _X) & (_X <= _RIGHT)).reshape(-1, SIDE)
 
 
 def _regular(corners: int) -> np.ndarray:

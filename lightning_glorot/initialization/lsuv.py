@@ -9,10 +9,7 @@ from lightning_glorot.initialization.weights import output_weight
 
 
 class LSUV(Strategy):
-    """Orthogonal weights, each scaled in turn until its output has variance 1 on the batch.
-
-    Reference: Mishkin and Matas (2016).
-    """
+    """Orthogonal weights, each scaled in turn until its output has variance 1 on the batch."""
 
     needs_data = True
 

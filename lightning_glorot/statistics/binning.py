@@ -30,6 +30,7 @@ class Binning:
         x = x.nan_to_num(math.nan, math.nan, math.nan)
         bins = (x / self._width).floor_().sub_(self._first).clamp_(0, BINS - 1).nan_to_num_(BINS)
         row = [torch.stack([self._width, self._first]), _count(bins.int(), BINS + 1)]
+        del bins
         if percentiles:
             row.append(self._magnitudes(x.abs_()))
         return torch.cat(row)

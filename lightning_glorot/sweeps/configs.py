@@ -25,6 +25,9 @@ def resolve(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any
     args = [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in settings]
     parsed = parser.parse_args([f"--config={json.dumps(base)}", *map(readable, args)])
     config = json.loads(parser.dump(parsed, format="json", skip_none=False))
+    for key in values:  # argparse takes the start of a name for the name.
+        if json.dumps(key.rpartition(".")[2].rstrip("+")) + ":" not in json.dumps(config):
+            raise InputError(f"The grid's key {key!r} is no setting of this config.")
     trainer = _without_defaults(Trainer, config["trainer"])
     if trainer.get("num_nodes", 1) != 1 or not isinstance(trainer.get("devices", 1), int):
         raise InputError("A run of a sweep takes one node, and trainer.devices must be a count.")

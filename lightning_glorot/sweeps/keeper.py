@@ -1,5 +1,6 @@
 """Keeps a run resumable, notes its validations, and stops it if it diverges."""
 
+import math
 import random
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint
 from typing_extensions import override
 
+from lightning_glorot import private
 from lightning_glorot.datamodules.base import BaseDataModule
 from lightning_glorot.errors import check_version
 from lightning_glorot.ranks import combine, on_any_rank
@@ -30,6 +32,7 @@ class Keeper(Checkpoint):
         self._interval = seconds_between_saves
         self._started = self._saved = time.monotonic()
         self._generators: list[Any] = []
+        self._batches = 0
 
     @property
     def seconds(self) -> float:
@@ -39,16 +42,17 @@ class Keeper(Checkpoint):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (batch_idx + 1) % _BATCHES_BETWEEN_LOOKS or trainer.is_last_batch:
+        self._batches += 1
+        if self._batches < _BATCHES_BETWEEN_LOOKS or not _is_between_steps(trainer, batch_idx):
             return
+        self._batches = 0
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         # A loss scaler skips such a step, and goes on.
         may_recover = getattr(trainer.precision_plugin, "scaler", None) is not None
         is_broken = torch.is_tensor(loss) and not may_recover and not loss.isfinite().all()
         if on_any_rank(bool(is_broken), trainer.strategy.root_device):
             self.has_diverged = trainer.should_stop = True
-        accumulates = (batch_idx + 1) % trainer.accumulate_grad_batches
-        self._look(trainer, isinstance(trainer.datamodule, BaseDataModule) and not accumulates)
+        self._look(trainer, isinstance(trainer.datamodule, BaseDataModule))
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -91,6 +95,14 @@ class Keeper(Checkpoint):
         is_due = may_save and not is_ending and time.monotonic() - self._saved >= self._interval
         if on_any_rank(is_due, trainer.strategy.root_device):
             self.save(trainer, self.path)
+
+
+def _is_between_steps(trainer: Any, batch_idx: int) -> bool:
+    """A resumed run would lose half a sum of gradients, or skip a validation that is due."""
+    counts = batch_idx + 1, private.batches_consumed(trainer)
+    interval = trainer.val_check_batch or math.inf
+    validates = trainer.is_last_batch or any(count % interval == 0 for count in counts)
+    return not validates and counts[0] % trainer.accumulate_grad_batches == 0
 
 
 def scalars(metrics: Mapping[str, Any], word: str = "") -> dict[str, float]:

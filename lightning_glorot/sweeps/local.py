@@ -29,8 +29,7 @@ def run_locally(runs: Sequence[Run], jobs: int | None, threads: int) -> Iterator
         while waiting or running:
             while waiting and free:
                 run, slot = waiting.pop(0), free.pop()
-                environment = {**os.environ, **slot, "OMP_NUM_THREADS": str(threads)}
-                process = context.Process(target=_as_child, args=(run, environment))
+                process = context.Process(target=_as_child, args=(run, {**os.environ, **slot}))
                 process.start()
                 running[process.sentinel] = process, run, slot
             for sentinel in multiprocessing.connection.wait(running, timeout=1):

@@ -41,7 +41,7 @@ def settings_of(runs: Sequence[Run]) -> list[Setting]:
 
 
 def choose(settings: Sequence[Setting], metric: str, mode: str = "min") -> Setting | None:
-    """The best mean among those that lost the fewest seeds: a lucky survivor is no choice."""
+    """The best mean among those that lost the fewest seeds."""
 
     def rank(setting: Setting) -> tuple[int, float]:
         mean = setting.spread(metric)[0] or 0.0
@@ -63,7 +63,7 @@ def validation_metric(settings: Sequence[Setting], asked: str | None) -> str:
             return name
     raise InputError(
         f"No run logged {asked or 'val_error or val_loss'}, so none can be chosen. They logged: "
-        f"{some(names, 20) or 'nothing'}. Set sweep.metric and run this again; the results are kept."
+        f"{some(names, 20) or 'nothing'}. Set sweep.metric; the results are kept."
     )
 
 

@@ -1,6 +1,5 @@
 """Runs as SLURM job arrays, through submitit."""
 
-import os
 import shutil
 import subprocess
 import time
@@ -24,7 +23,7 @@ def run_on_slurm(
     new = [run for run in runs if _job_of(run) not in queued and not run.is_settled()]
     for start in range(0, len(new), _LONGEST_ARRAY):
         part = new[start : start + _LONGEST_ARRAY]
-        for run, job in zip(part, executor.map_array(_Task(threads), part), strict=True):
+        for run, job in zip(part, executor.map_array(_Task(), part), strict=True):
             write_text(run.folder / "job", job.job_id)
 
     waiting, started, gone = list(runs), time.monotonic(), set[str]()
@@ -39,11 +38,7 @@ def run_on_slurm(
 
 
 class _Task:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-
     def __call__(self, run: Run) -> None:
-        os.environ["OMP_NUM_THREADS"] = str(self._threads)
         supervise(run, fresh_process=True)
 
     def checkpoint(self, run: Run) -> Any:
@@ -78,7 +73,7 @@ def _job_of(run: Run) -> str:
 
 
 def _queued() -> set[str] | None:
-    """From squeue, since sacct needs a database that not every cluster has. ``None`` if it fails."""
+    """From squeue, since not every cluster has sacct's database. ``None`` if it fails."""
     command = ["squeue", "--noheader", "--array", "--format=%i", f"--name={_JOB_NAME}"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return None if done.returncode else set(done.stdout.split())

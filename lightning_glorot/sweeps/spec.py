@@ -55,7 +55,7 @@ class Sweep:
 
     def runs(self, base: dict[str, Any], out: Path) -> list[Run]:
         """Every point of the grid is checked before any starts."""
-        runs = {}
+        runs: dict[str, Run] = {}
         for point in itertools.product(*self.grid.values()):
             values = dict(zip(map(str, self.grid), point, strict=True))
             config = resolve(base, values)

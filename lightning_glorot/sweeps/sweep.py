@@ -1,6 +1,7 @@
 """``glorot sweep``."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -72,6 +73,8 @@ def complete(
             run.prepare()
     except OSError as error:
         raise InputError(f"Cannot write in {waiting[0].out}: {error.strerror}.") from error
+    # Before any worker starts, since the libraries size their thread pools when they load.
+    os.environ["OMP_NUM_THREADS"] = str(threads)
     known = all(run.steps for run in runs)
     sizes = {run.name: (run.steps or 1) if known else 1 for run in runs}
 

@@ -1,0 +1,1 @@
+"""All the experiments of Glorot and Bengio (2010)."""

@@ -1,0 +1,103 @@
+"""Choose each trial's settings on validation, then run it at full length."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.util import find_spec
+from itertools import pairwise
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_glorot.datamodules.images import default_source
+from lightning_glorot.errors import one_of
+from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, FINITE, Trial, trials
+from lightning_glorot.experiments.paper.saved import INDEX, INDEX_VERSION
+from lightning_glorot.sweeps.local import cores
+from lightning_glorot.sweeps.results import choose, settings_of
+from lightning_glorot.sweeps.runs import Run, write_text
+from lightning_glorot.sweeps.spec import Sweep
+from lightning_glorot.sweeps.sweep import complete
+
+_SECONDS_IN_THE_TRAINER = 2e-3
+
+
+class Plan:
+    def __init__(self, budget: str, out: Path, download: bool) -> None:
+        self._name, self._out = one_of("budget", budget, BUDGETS), out
+        self._budget = BUDGETS[self._name]
+        self._left_out = {name: why for name in DATA if (why := _why_missing(name, download))}
+        self._trials = trials(self._budget, [name for name in DATA if name not in self._left_out])
+        if not find_spec("sklearn"):
+            del self._trials[f"{FINITE}/SVM"]
+            self._left_out["the SVM"] = "install the extra `svm`"
+
+    def cost(self, jobs: int | None) -> str:
+        runs, updates, seconds, per_weight = 0, 0, 0.0, _seconds_a_weight()
+        for trial in self._trials.values():
+            points, is_rerun = (
+                prod(map(len, trial.grid.values())),
+                trial.steps != trial.tuning_steps,
+            )
+            steps = points * trial.tuning_steps + is_rerun * trial.steps
+            weights = sum(map(prod, pairwise([1024, *trial.model.get("hidden_sizes", ())])))
+            runs, updates = runs + points + is_rerun, updates + steps
+            seconds += steps * (_SECONDS_IN_THE_TRAINER + weights * per_weight)
+        hours, jobs = (seconds + 2 * runs) / 3600, jobs or cores()
+        lines = [
+            f"The {self._name} budget: {runs:,} runs and {updates:,} updates. From the start, that "
+            f"is about {hours:,.2f} hours on one core like this, or {hours / jobs:,.2f} on {jobs}, "
+            "and the SVM's time."
+        ]
+        return "\n".join(
+            lines + [f"Left out: {name}; {why}." for name, why in self._left_out.items()]
+        )
+
+    def run(self, jobs: int | None, slurm: Mapping[str, Any] | None) -> None:
+        tuning = {name: self._runs(t, t.grid, t.tuning_steps) for name, t in self._trials.items()}
+        finals: dict[str, Run] = {}
+        self._write_index(tuning, finals)
+        print("Choosing rates and pixel scalings on validation", flush=True)
+        complete([run for runs in tuning.values() for run in runs], jobs, 1, slurm)
+        for name, trial in self._trials.items():
+            if best := choose(settings_of(tuning[name]), "val_error"):
+                grid = {key: [value] for key, value in best.values.items()}
+                (finals[name],) = self._runs(trial, grid, trial.steps)
+        self._write_index(tuning, finals)
+        print("Training the chosen settings", flush=True)
+        complete(list(finals.values()), jobs, 1, slurm)
+
+    def _runs(self, trial: Trial, grid: dict[str, list[Any]], steps: int) -> list[Run]:
+        return Sweep(grid).runs(trial.config(steps, self._budget.evaluated), self._out)
+
+    def _write_index(self, tuning: dict[str, list[Run]], finals: dict[str, Run]) -> None:
+        index = {
+            "version": INDEX_VERSION,
+            "budget": {"name": self._name, **asdict(self._budget)},
+            "left_out": self._left_out,
+            "tuning": {name: [run.name for run in runs] for name, runs in tuning.items()},
+            "final": {name: run.name for name, run in finals.items()},
+        }
+        write_text(self._out / INDEX, json.dumps(index, indent=1) + "\n")
+
+
+def _why_missing(name: str, download: bool) -> str | None:
+    folder = DATA[name][1]
+    can_download = name != "Small-ImageNet"  # Its source is gated, and takes 160 GB.
+    if folder is None or default_source(folder, "") or (download and can_download):
+        return None
+    return f"there is no $GLOROT_DATA_DIR/{folder}" + ", and no --download" * can_download
+
+
+def _seconds_a_weight() -> float:
+    """The three products of one update, on one core."""
+    threads, weights, x = torch.get_num_threads(), torch.zeros(5, 1000, 1000), torch.ones(10, 1000)
+    torch.set_num_threads(1)
+    started = time.perf_counter()
+    for weight in [*weights] * 10:
+        weight.addmm_((x @ weight.T).T, x @ weight)
+    torch.set_num_threads(threads)
+    return (time.perf_counter() - started) / (10 * weights.numel())

@@ -1,0 +1,86 @@
+"""A learning rate for each parameter, from the Hessian's diagonal or the gradient's variance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from typing_extensions import override
+
+from lightning_glorot.errors import InputError, number_between, one_of
+from lightning_glorot.mlp import MLP
+
+_STEPS_BETWEEN_ESTIMATES, _MEMORY = 20, 30
+
+
+class ScaledRatesMLP(MLP):
+    """An ``MLP`` in which each weight and bias has its own rate.
+
+    rate = lr · (1 + damping) / (d / mean(d) + damping)
+
+    Every 20 steps the training batch gives a new estimate of d, and the last 30 or so are averaged.
+
+    Args:
+        rates: What d is. "hessian": the diagonal of the Hessian's Gauss-Newton part, which is
+            never negative. "variance": the deviation of the gradient from example to example.
+        damping: It bounds the rate of a parameter whose d is near 0.
+        **options: Those of ``MLP``.
+
+    Example:
+        >>> model = ScaledRatesMLP("hessian", input_size=4, num_classes=3, hidden_sizes=[5])
+        >>> model.estimate(torch.randn(10, 4), torch.randint(3, (10,))).shape
+        torch.Size([43])
+    """
+
+    average: Tensor
+    factors: Tensor
+
+    def __init__(self, rates: str = "hessian", damping: float = 0.1, **options: Any) -> None:
+        super().__init__(**options)
+        self.rates = one_of("rates", rates, ("hessian", "variance"))
+        self.damping = number_between("damping", damping)
+        if self.fused_sgd or self.loss != "cross_entropy":
+            raise InputError("Rates for each parameter need cross_entropy, and no fused_sgd.")
+        self._sizes = [parameter.numel() for parameter in self.linears.parameters()]
+        self.register_buffer("average", torch.zeros(sum(self._sizes)))
+        self.register_buffer("factors", torch.ones(sum(self._sizes)))
+
+    def estimate(self, images: Tensor, labels: Tensor) -> Tensor:
+        """The Hessian's diagonal or the gradient's variance, ``[parameters of the linears]``."""
+        inputs, outputs = [images.flatten(1)], []
+        with torch.enable_grad():
+            for linear, activation in zip(self.linears, [*self.activations, None], strict=True):
+                outputs.append(linear(inputs[-1]).requires_grad_())
+                inputs += [activation(outputs[-1].clone())] if activation else []
+        p = outputs[-1].detach().softmax(1)
+
+        def moment(residual: Tensor, power: int) -> Tensor:
+            """One example's weight gradient is δ·xᵀ, so a power of it is the product of theirs."""
+            deltas = torch.autograd.grad(outputs[-1], outputs, residual, retain_graph=True)
+            pairs = ((d**power, x.detach() ** power) for d, x in zip(deltas, inputs, strict=True))
+            parts = [part for d, x in pairs for part in ((d.T @ x).flatten(), d.sum(0))]
+            return torch.cat(parts) / len(images)
+
+        if self.rates == "variance":
+            residual = p - F.one_hot(labels, self.num_classes)
+            return (moment(residual, 2) - moment(residual, 1) ** 2).clamp_(min=0)
+        # The softmax's own Hessian is the sum over c of p_c·(p − e_c)(p − e_c)ᵀ.
+        classes = enumerate(torch.eye(self.num_classes).to(p))
+        return sum((moment(p[:, [c]].sqrt() * (p - e), 2) for c, e in classes), p.new_zeros(()))
+
+    @override
+    def on_train_batch_start(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        count, rest = divmod(self.global_step, _STEPS_BETWEEN_ESTIMATES)
+        if not rest:
+            self.average.lerp_(self.estimate(*batch), 1 / min(count + 1, _MEMORY))
+            d = self.average.sqrt() if self.rates == "variance" else self.average
+            self.factors = (1 + self.damping) / ((d / d.mean()).nan_to_num(1) + self.damping)
+
+    @override
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = self.linears.parameters()
+        for parameter, factors in zip(parameters, self.factors.split(self._sizes), strict=True):
+            if parameter.grad is not None:
+                parameter.grad *= factors.view_as(parameter)
