@@ -29,6 +29,7 @@ class Place:
         levels: How many layers it stands for; more than 1 in a stacked RNN.
         width: Its units or channels.
         positions: How many pixels or tokens an example has there.
+        weights: The same for layers that follow the same weights.
     """
 
     after: str | None
@@ -37,6 +38,7 @@ class Place:
     levels: int
     width: int
     positions: float
+    weights: int | None
     variety: Variety | None
 
 

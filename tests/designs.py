@@ -72,6 +72,13 @@ def average_pools():
     return pair
 
 
+def pooled_noise():
+    net, batch = pooled(*(m for _ in range(5) for m in (nn.ReLU(), conv())), nn.ReLU())
+    net.extend([nn.ReLU(), nn.Linear(10, 10)])
+    initialize(net, "he")
+    return net, (torch.randn(16, 3, 64, 64), batch[1])
+
+
 def zero_gains():
     blocks = [Residual(conv(), nn.ReLU(), conv(), nn.BatchNorm2d(8), relu=True) for _ in range(8)]
     return changed(pooled(*blocks), lambda _: [b.branch[-1].weight.zero_() for b in blocks])
@@ -187,7 +194,14 @@ HEALTHY = {
         build.__name__: build
         for build in (
             *(lenet, average_pools, zero_gains, zero_branches_and_head, lora, shut_gates, highway),
-            *(densely_connected, written_out_lstm, final_sigmoid, teacher, backbone_without_grad),
+            *(
+                pooled_noise,
+                densely_connected,
+                written_out_lstm,
+                final_sigmoid,
+                teacher,
+                backbone_without_grad,
+            ),
             *(zoo.gpt2, zoo.vit, zoo.hf_resnet, zoo.frozen_teacher, zoo.recurrent),
         )
     },
@@ -211,6 +225,16 @@ def functional():
         return m.layers[-1](x)
 
     return Forward(forward, layers=nn.ModuleList(stack(8)[::2])), labelled(64)
+
+
+def bare_matrices():
+    def forward(m, x):
+        for weight in m.weights:
+            x = torch.tanh(x @ weight)
+        return x
+
+    weights = nn.ParameterList(0.02 * torch.randn(64, 64) for _ in range(8))
+    return Forward(forward, weights=weights), labelled(64)
 
 
 def towers():
@@ -253,6 +277,7 @@ BAD_WEIGHTS = {
     "NaN weight": (lambda: changed(dense(4, init="he"), lambda n: n[4].weight[0].fill_(torch.nan)), "non_finite", "4"),
 }
 OTHER_FAULTS = {
+    "bare matrices": (bare_matrices, "vanishing_gradients", "tanh:6"),
     "bytes": (lambda: with_inputs(lambda x: x * 60 + 128), "input_scale", "0"),
     "tiny inputs": (lambda: with_inputs(lambda x: x * 1e-4), "input_scale", "0"),
     "NaN input": (lambda: with_inputs(torch.log), "non_finite", "1"),

@@ -97,13 +97,12 @@ def fit(net, batch, *callbacks, ckpt_path=None, **options):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_callback_runs_once_before_the_monitors_and_says_so(caplog, precision):
+def test_the_callback_runs_once_before_the_monitors_and_says_so(capsys, precision):
     net, batch = designs.dense(8, nn.Sigmoid)
     monitor, callback = lg.GlorotMonitor(100, stop_on_error=True), lg.Initialize()
-    with caplog.at_level("INFO"):
-        assert fit(net, batch, monitor, callback, precision=precision).global_step == 3
+    assert fit(net, batch, monitor, callback, precision=precision).global_step == 3
     assert monitor.diagnosis.findings == [] and len(callback.report.changed) == 18
-    assert caplog.text.count("overwrote weights. Set 18 parameters: net.0.weight") == 1
+    assert capsys.readouterr().out.count("overwrote weights. Set 18 parameters: net.0.weight") == 1
 
 
 def test_the_callback_spares_healthy_and_resumed_weights():

@@ -266,7 +266,9 @@ def test_the_demo(glorot, capsys):
     printed = capsys.readouterr().out
     assert len(re.findall(r"^activations\.\d+ ", printed, re.M)) == 12
     assert len(re.findall(r"(standard|normalized) +\d\d\.\d%", printed)) == 2
-    assert printed.count("vanishing_gradients") == printed.count("No fault found") == 1
+    assert re.search(
+        r"(?s)standard initialization: 1 fault.*vanishing_gradients.*No fault", printed
+    )
     assert "--logdir 'my logs'" in printed and len(list(Path("my logs").iterdir())) == 2
 
 

@@ -14,7 +14,7 @@ def test_the_readme_prints_what_it_says():
     readme = (ROOT / "README.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", readme, re.S))
     promised = re.search(r"```text\n(.*?)```", readme, re.S)[1]
-    assert promised in python("-c", code).stderr
+    assert promised in python("-c", code).stdout
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/paper/*.yaml")), ids=lambda p: p.stem)

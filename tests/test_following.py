@@ -18,9 +18,8 @@ from tests.test_promise import Manual
 
 
 @pytest.fixture
-def told(caplog):
-    caplog.set_level("INFO")
-    return lambda: re.findall(r"at step (\d+):\n(?:WARNING|ERROR) +(\w+)", caplog.text)
+def told(capsys):
+    return lambda: re.findall(r"at step (\d+):\n(?:WARNING|ERROR) +(\w+)", capsys.readouterr().out)
 
 
 def fit(net, batch, *callbacks, lr=0.01, ckpt_path=None, **options):

@@ -34,6 +34,14 @@ def default_monitor() -> Iterator[str]:
         )
 
 
+def idle() -> Iterator[str]:
+    """On a model so small that microseconds show."""
+    tiny = partial(mlp, hidden_sizes=[8])
+    (watched, alone), _ = fit_in_turns([tiny(GlorotMonitor(10**9)), tiny()], 10_000, 100)
+    low, middle, high = np.percentile((watched - alone)[1:] * 1e4, [25, 50, 75])
+    yield f"A step that is not measured: {middle:.0f} µs more ({low:.0f} to {high:.0f})"
+
+
 class ByHand(Callback):
     """The same tensors, logged the obvious way."""
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from typing_extensions import override
 
@@ -157,9 +156,13 @@ class GlorotMonitor(Monitor):
         super()._receive(trainer, diagnosis.snapshot, step)
         self._results["diagnosis"] = diagnosis
         for finding in news:
-            rank_zero_info(f"lightning-glorot, at step {step}:\n{finding}")
+            self._say(trainer, f"lightning-glorot, at step {step}:\n{finding}")
         texts = {f"diagnosis/{finding.rule}": str(finding) for finding in news}
         self._write(trainer, lambda writer: writer.write_texts(texts, step))
         if self.stop_on_error and any(f.severity == "error" for f in diagnosis.findings):
-            rank_zero_info("lightning-glorot: Stopping the run, since stop_on_error is set.")
+            self._say(trainer, "lightning-glorot: Stopping the run, since stop_on_error is set.")
             trainer.should_stop = True
+
+    def _say(self, trainer: Trainer, text: str) -> None:
+        """Above the progress bar, and not to Lightning's log, which many users silence."""
+        self._output(lambda: trainer.lightning_module.print(text))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_glorot.both_lightnings import Callback
@@ -69,11 +68,11 @@ class Initialize(Callback):
         self._is_due = False
         with trainer.precision_plugin.train_step_context():
             if isinstance(self._strategy, Auto) and not self._needs_new_weights(pl_module, batch):
-                rank_zero_info("lightning-glorot: Initialize found no fault in the weights.")
+                pl_module.print("lightning-glorot: Initialize found no fault in the weights.")
                 return
             job = Job(pl_module, batch, self._loss_fn, self._layers, self._exclude)
             self.report = carry_out(self._strategy, job, together=True)
-        rank_zero_info(f"lightning-glorot: Initialize overwrote weights. {self.report}")
+        pl_module.print(f"lightning-glorot: Initialize overwrote weights. {self.report}")
 
     def _needs_new_weights(self, model: Any, batch: Any) -> bool:
         with all_or_none():

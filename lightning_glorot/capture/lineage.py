@@ -16,6 +16,7 @@ class Origin(NamedTuple):
         source: The last module on that path with a weight matrix or kernel.
         units: The axis, from the end, and the number of the units that were last computed.
         layer: The last layer on its most direct path: round a residual branch, and past a gate.
+        weights: Tells apart the weights that last acted, also where one module holds many.
     """
 
     depth: int = 0
@@ -23,6 +24,7 @@ class Origin(NamedTuple):
     units: tuple[int, int] | None = None
     layer: Any = None
     from_batch: bool = False
+    weights: int | None = None
 
 
 class Lineage:
@@ -50,8 +52,9 @@ class Lineage:
             paths = [o for o in origins if o.from_batch and not _is_gate(o)] or paths
         direct = min(origins if self.is_shortcut(call) else paths, key=_length, default=origin)
         origin = origin._replace(layer=direct.layer, from_batch=any(o.from_batch for o in origins))
-        if any(isinstance(t, nn.Parameter) for t in inputs):
-            origin = origin._replace(depth=origin.depth + 1)
+        if parameters := [t for t in inputs if isinstance(t, nn.Parameter)]:
+            weights = next((id(p) for p in parameters if p.ndim > 1), origin.weights)
+            origin = origin._replace(depth=origin.depth + 1, weights=weights)
         axis = _UNIT_AXES.get(call.name)
         if axis and outputs[0].ndim >= -axis and is_signal(outputs[0]):
             origin = origin._replace(units=(axis, outputs[0].shape[axis]))

@@ -29,7 +29,7 @@ class Witness(LayerRecorder):
         self._clues = Clues()
         self._examples = 0
         self._parameters: dict[int, str] = {}
-        self._shapes: dict[Site, tuple[int, float]] = {}
+        self._shapes: dict[Site, tuple[int, float, int | None]] = {}
         self._last: Site | None = None
         self._kept: set[Hashable] = set()
         self._loss: tuple[bool, str | None] = False, None
@@ -48,7 +48,8 @@ class Witness(LayerRecorder):
     def on_output(self, site: Site, z: Tensor) -> None:
         super().on_output(site, z)
         width = z.shape[self.lineage.unit_axis(z)]
-        self._shapes[site] = width, max(z.numel() / width / (self._examples or len(z)), 1)
+        positions = max(z.numel() / width / (self._examples or len(z)), 1)
+        self._shapes[site] = width, positions, self.lineage[z].weights
         self._keep_variety(site, z)
 
     def on_weights(self, module: nn.Module, tensors: list[Tensor]) -> None:

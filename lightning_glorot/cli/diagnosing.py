@@ -43,12 +43,18 @@ class _Examiner(Trainer):
             ckpt_path: A checkpoint whose weights to examine.
             weights_only: Allowed so that a config of `fit` works. Loading is always weights-only.
         """
-        self.monitor = GlorotMonitor(strict=True)
+        self.monitor = _SilentMonitor(strict=True)
         callbacks: list[Any] = self.callbacks
         kept = [c for c in callbacks if isinstance(c, Initialize) and not ckpt_path]
         self.callbacks: list[Any] = [*kept, self.monitor, _OneStep(ckpt_path)]
         with redirect_stdout(sys.stderr):  # The model's own prints must not spoil the JSON.
             self.fit(model, datamodule=datamodule)
+
+
+class _SilentMonitor(GlorotMonitor):
+    @override
+    def _say(self, trainer: Trainer, text: str) -> None:
+        pass
 
 
 class _OneStep(Callback):

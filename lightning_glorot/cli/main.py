@@ -21,7 +21,12 @@ from lightning_glorot.training.cli import TrainingCLI
 _COMMANDS: dict[str, Callable[..., None]] = {"demo": demo, "sweep": sweep, "reproduce": reproduce}
 
 # Lightning's advice that a user of this command can do nothing about.
-_NOISE = (".*LeafSpec.*", ".*configure_optimizers` will be overridden", ".*LightningCLI's args")
+_NOISE = (
+    r'.*add the following callbacks: \["GlorotMonitor[^"]*"\]',
+    ".*LeafSpec.*",
+    ".*configure_optimizers` will be overridden",
+    ".*LightningCLI's args",
+)
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ def vanishing_gradients(evidence: Evidence) -> Finding | None:
         sizes = [(n, norm(s.backprop_gradients), place.positions**0.5) for n, s, place in chain]
         trend = rise(inverse([(name, size and size * root) for name, size, root in sizes[::-1]]))
         is_deep = trend.steps + 1 >= _DEEP and not has_shortcuts(chain)
-        if trend.factor > (150 if not is_deep else 6 if trend.per_layer > 1.5 else 50):
+        paces = ((6, 1.5), (30, 1.25)) if is_deep else ()
+        if trend.factor > 150 or any(trend.factor > f and trend.per_layer > p for f, p in paces):
             meaning = "back, so early layers barely learn"
             return _shrinks("vanishing_gradients", trend, "gradient", meaning)
     return None
@@ -81,7 +82,12 @@ def _exploding_in_time(evidence: Evidence) -> Finding | None:
 
 def input_collapse(evidence: Evidence) -> Finding | None:
     trunk = evidence.trunk
-    shares = [(n, v.spread / v.size) for n, _, p in trunk if (v := p.variety) and v.size > 0]
+    shares = [
+        # Pooling averages differences away, and that is its job.
+        (name, v.spread / v.size * max(trunk[0].place.positions / place.positions, 1) ** 0.5)
+        for name, _, place in trunk
+        if (v := place.variety) and v.size > 0
+    ]
     if depth(trunk) < _DEEP or not shares:
         return None
     start = evidence.clues.input

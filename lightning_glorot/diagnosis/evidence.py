@@ -57,12 +57,12 @@ class Evidence:
         # A teacher's layers may come last, and are not the path that learns.
         ends = [name for name in (self.clues.last, *reversed(left)) if name in left]
         for end in sorted(ends, key=lambda name: left[str(name)].stats.backprop_std is None):
-            by_source: dict[str | None, Layer] = {}  # A block's ReLU, or a loop, counts once.
+            by_source: dict[object, Layer] = {}  # A block's ReLU, or a loop, counts once.
             name: str | None = end
             while name in left:
                 layer = left.pop(str(name))
                 if layer.place.hidden or layer.stats.kind in _NOT_ACTIVATIONS:
-                    by_source.setdefault(layer.place.source, layer)
+                    by_source.setdefault((layer.place.source, layer.place.weights), layer)
                 name = layer.place.after
             if by_source:
                 chains.append(list(reversed(by_source.values())))

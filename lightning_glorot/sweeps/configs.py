@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
 from lightning_glorot.datamodules.base import BaseDataModule
@@ -48,7 +48,7 @@ def seeded(config: dict[str, Any], seed: int) -> dict[str, Any]:
 class _Parsing(TrainingCLI):
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        LightningCLI.parse_arguments(self, parser, args)
+        self.config = parser.parse_args(args)
 
     @override
     def instantiate_classes(self) -> None:

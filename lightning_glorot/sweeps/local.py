@@ -69,7 +69,7 @@ def record_if_silent(run: Run, cause: str) -> None:
 def _as_child(run: Run, environment: dict[str, str]) -> None:
     _set_environment(environment)
     if os.name != "nt":  # The run and all that it starts end with the sweep, however that ends.
-        os.setsid()
+        os.setpgid(0, 0)
         threading.Thread(target=_end_with_parent, daemon=True).start()
     # Lightning starts further ranks by running the same command again.
     supervise(run, fresh_process=run.devices > 1)

@@ -26,14 +26,16 @@ def run_on_slurm(
         for run, job in zip(part, executor.map_array(_Task(), part), strict=True):
             write_text(run.folder / "job", job.job_id)
 
-    waiting, started, gone = list(runs), time.monotonic(), set[str]()
-    while waiting := [run for run in waiting if run.result() is None]:
+    waiting, started, missing = list(runs), time.monotonic(), set[str]()
+    # A preempted run looks crashed, and its job is queued again. So a crash waits for the queue.
+    while waiting := [run for run in waiting if not run.is_settled()]:
         time.sleep(min(1 + (time.monotonic() - started) / 20, 30))
         if (found := _queued()) is not None:
             # Twice in a row, since a shared file system may show the result late.
-            for run in (run for run in waiting if _job_of(run) in gone - found):
+            gone, missing = missing - found, set(map(_job_of, waiting)) - found
+            for run in (run for run in waiting if _job_of(run) in gone):
                 record_if_silent(run, f"The SLURM job {_job_of(run)} ended without a result.")
-            gone = set(map(_job_of, waiting)) - found
+            waiting = [run for run in waiting if _job_of(run) not in gone]
         yield
 
 
