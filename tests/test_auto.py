@@ -115,6 +115,13 @@ def test_the_callback_spares_healthy_and_resumed_weights():
     assert not torch.equal(net[0].weight, before)
 
 
+def test_the_callback_sets_a_bad_head_and_spares_the_backbone():
+    callback = lg.Initialize()
+    fit(*designs.BAD_WEIGHTS["large head"][0](), callback)
+    assert callback.report.changed == ("net.6.weight", "net.6.bias")
+    assert callback.report.diagnosis.healthy
+
+
 def test_the_mlp_initializes_on_its_first_batch_and_never_over_loaded_weights():
     def build(init="auto"):
         return lg.MLP(64, 10, [32] * 2, "relu", init, lr=1e-30)

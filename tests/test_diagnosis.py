@@ -129,6 +129,20 @@ def test_hard_attention_matches_torchs_own_weights(causal):
     assert [fused.item(), finding.values["hard_queries"]] == pytest.approx([expected] * 2)
 
 
+def test_attention_is_read_along_the_axis_of_its_softmax():
+    scores = torch.zeros(2, 5, 3)
+    scores[:, 0] = 50
+    assert signs.hard_attention("softmax", (scores, 1), {}) == 1
+    assert signs.hard_attention("softmax", (scores,), {"dim": 2}) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+def test_a_clue_that_cannot_be_read_costs_only_itself():
+    net = zoo.Forward(lambda m, x: F.softmax(m.a(x)) @ x, a=nn.Linear(4, 4))
+    diagnosis = lg.diagnose(net, torch.randn(3, 4, 4))
+    assert diagnosis.snapshot.layers and "attention check" in diagnosis.snapshot.not_measured[0]
+
+
 def test_names_stay_text():
     name = "<img src=x onerror=alert(1)>\x1b[31m[bold]$x$"
     net, batch = FAULTS["large tanh"][0]()

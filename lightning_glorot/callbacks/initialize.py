@@ -8,6 +8,7 @@ from lightning_glorot.both_lightnings import Callback
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import is_lazy
 from lightning_glorot.diagnosis.diagnose import diagnose
+from lightning_glorot.diagnosis.findings import Finding
 from lightning_glorot.initialization.auto import Auto
 from lightning_glorot.initialization.initialize import InitializationReport, carry_out, resolve
 from lightning_glorot.initialization.job import Job
@@ -20,8 +21,8 @@ class Initialize(Callback):
     """Runs ``initialize`` once, on the first training batch, and prints what it overwrote.
 
     It never touches a resumed run. It cannot know of weights that you loaded by hand, so under
-    "auto" it leaves a model alone unless the diagnosis calls for new weights. All ranks end with
-    the same weights.
+    "auto" it leaves a model alone unless the diagnosis calls for new weights, and sets the head
+    alone if only that is at fault. All ranks end with the same weights.
 
     Args:
         strategy: As for ``initialize``, and so are the others.
@@ -67,18 +68,24 @@ class Initialize(Callback):
             return
         self._is_due = False
         with trainer.precision_plugin.train_step_context():
-            if isinstance(self._strategy, Auto) and not self._needs_new_weights(pl_module, batch):
-                pl_module.print("lightning-glorot: Initialize found no fault in the weights.")
-                return
-            job = Job(pl_module, batch, self._loss_fn, self._layers, self._exclude)
+            layers = self._layers
+            if isinstance(self._strategy, Auto):
+                if not (faults := self._faults_in_weights(pl_module, batch)):
+                    pl_module.print("lightning-glorot: Initialize found no fault in the weights.")
+                    return
+                # A new head on a loaded backbone, say: the backbone must stay.
+                if layers is None and all("layers=" in fault.remedy for fault in faults):
+                    layers = [name for fault in faults for name in fault.layers]
+            job = Job(pl_module, batch, self._loss_fn, layers, self._exclude)
             self.report = carry_out(self._strategy, job, together=True)
         pl_module.print(f"lightning-glorot: Initialize overwrote weights. {self.report}")
 
-    def _needs_new_weights(self, model: Any, batch: Any) -> bool:
+    def _faults_in_weights(self, model: Any, batch: Any) -> list[Finding]:
+        """Those of all ranks, so that they decide alike."""
         with all_or_none():
             findings = diagnose(model, batch, self._loss_fn).findings
-        remedies = [finding.remedy for finding in findings if finding.severity != "info"]
-        return combine(any(remedy.startswith("initialize(") for remedy in remedies), any)
+        faults = [finding for finding in findings if finding.remedy.startswith("initialize(")]
+        return combine(faults, lambda ranks: [fault for rank in ranks for fault in rank])
 
 
 def go_first(callback: Any, trainer: Any) -> None:

@@ -142,5 +142,8 @@ class Witness(LayerRecorder):
         if key in self._kept or any(t.is_nested or is_sharded(t) or not t.numel() for t in tensors):
             return
         self._kept.add(key)
-        with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-            self._ledger.keep(("clue", *key), measure(*tensors))
+        try:
+            with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+                self._ledger.keep(("clue", *key), measure(*tensors))
+        except (RuntimeError, TypeError, IndexError):  # One odd call must not cost all the rest.
+            self.not_measured.setdefault(f"the diagnosis's {key[0]} check, on an unusual call", [])

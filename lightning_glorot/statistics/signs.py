@@ -38,7 +38,8 @@ def identical_rows(weight: Tensor) -> Tensor:
 def hard_attention(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     """Of the queries with a choice of keys, the share that gives one key over 99%."""
     if name == "softmax":
-        logits = (args[0] if args else kwargs["input"])[:_SEQUENCES]
+        axis = args[1] if len(args) > 1 else kwargs.get("dim", -1)
+        logits = (args[0] if args else kwargs["input"]).movedim(axis, -1)[:_SEQUENCES]
         logits = logits[..., _some_queries(logits), :].float()
     elif name == "scaled_dot_product_attention":
         logits = _logits(*args, **kwargs)

@@ -115,7 +115,7 @@ def errors(saved: Saved, groups: Sequence[str]) -> Figure:
                 axis.plot(10 * steps, 100 * error, label=trial.partition("/")[2])
         title = f"Shapeset, width {saved.budget['side_width']}" if group == SIDE else group
         if group == "MNIST" and axis.lines:
-            axis.set_ylim(0, 3 * min(line.get_ydata().min() for line in axis.lines))
+            axis.set_ylim(0, min(100, *(3 * line.get_ydata().min() for line in axis.lines)))
         _finish(axis, title, "examples seen", "test error, %")
     return figure
 
