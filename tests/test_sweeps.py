@@ -47,7 +47,7 @@ class Held(lg.MLP):
         wait_to_be_killed(self, 130)
 """
 SPIRAL = {
-    "model": "own.Fragile",
+    "model": "swept.Fragile",
     "data": "examples.sweep_model.Spiral",
     "trainer": {"max_epochs": 4},
 }
@@ -55,7 +55,7 @@ COMMAND = ["-m", "lightning_glorot", "sweep", "sweep.yaml"]
 
 
 def write(config, **sweep):
-    Path("own.py").write_text(OWN)
+    Path("swept.py").write_text(OWN)
     Path("sweep.yaml").write_text(yaml.safe_dump({**config, "sweep": sweep}, sort_keys=False))
 
 
@@ -114,7 +114,7 @@ def test_a_crash_is_recorded_and_the_rest_go_on(glorot, capsys):  # noqa: F811
 
 def test_after_a_kill_it_resumes_and_gives_the_same_results(glorot):  # noqa: F811
     """One run has dropout and torch's shuffling, and the other our endless stream."""
-    held = {"class_path": "own.Held", "init_args": {"hidden_sizes": [8]}}
+    held = {"class_path": "swept.Held", "init_args": {"hidden_sizes": [8]}}
     streaming = {
         "max_steps": 220,
         "val_check_interval": 100,

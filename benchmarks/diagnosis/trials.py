@@ -32,7 +32,8 @@ def loss_after(case: Case, treatment: str) -> float:
         from lsuv import lsuv_with_singlebatch
 
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 net = lsuv_with_singlebatch(net, first_batch(case)[0], verbose=False).train()
         except (RuntimeError, AttributeError, TypeError, AssertionError):  # It gave up.
             net = case.network()

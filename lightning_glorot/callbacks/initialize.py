@@ -35,6 +35,8 @@ class Initialize(Callback):
         >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
         >>> trainer = Trainer(callbacks=[callback], fast_dev_run=True, **quiet)
         >>> trainer.fit(MLP(1024, 9, [64] * 6, "sigmoid"), ShapesetDataModule(batch_size=64))
+        lightning-glorot: Initialize overwrote weights. Set 14 parameters: linears.0.weight, ...
+        Now: No fault found in 6 layers.
         >>> len(callback.report.changed), callback.report.diagnosis.healthy
         (14, True)
     """
