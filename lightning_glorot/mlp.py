@@ -216,9 +216,9 @@ def _errors(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _is_logged(trainer: Any) -> bool:
     """Whether this is the first step, the last, or one that the logger takes."""
-    done, interval = private.logger_step(trainer) + 1, trainer.log_every_n_steps
+    done = private.logger_step(trainer) + 1
     is_last = done == trainer.max_steps or trainer.is_last_batch
-    return done == 1 or is_last or bool(interval and done % interval == 0)
+    return done == 1 or is_last or private.logs_this_step(trainer)
 
 
 def _widths(input_size: int, hidden_sizes: Sequence[int], num_classes: int) -> list[int]:

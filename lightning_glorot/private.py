@@ -92,6 +92,12 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def logs_this_step(trainer: Any) -> bool:
+    """Whether ``log_every_n_steps`` falls on the step that is running."""
+    interval = trainer.log_every_n_steps
+    return bool(interval) and (logger_step(trainer) + 1) % interval == 0
+
+
 def batches_consumed(trainer: Trainer) -> int:
     """How many batches have been trained on, prefetched ones aside."""
     progress: Any = trainer.fit_loop.epoch_loop.batch_progress.total

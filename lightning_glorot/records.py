@@ -34,6 +34,11 @@ class Histogram:
     mean: float
     std: float
 
+    @property
+    def rms(self) -> float:
+        """The root mean square of the finite values."""
+        return math.hypot(self.mean, self.std)
+
 
 @dataclass(frozen=True)
 class Spectrum:
@@ -170,22 +175,23 @@ class Snapshot:
         for name in ("jacobian", "sharpness", "stability_limit"):
             if (value := getattr(self, name)) is not None:
                 lines.append(f"{name}: {value}")
-        return "\n".join([*lines, *self.warnings()])
-
-    def warnings(self) -> list[str]:
-        """What the numbers alone would hide: NaN and inf, and what was not measured."""
-        lines = []
-        for family in HISTOGRAMS:
-            if counts := {name: n for name, n in self.non_finite(family).items() if n}:
-                total, names = sum(counts.values()), some(list(counts))
-                lines.append(f"NaN or inf: {total:,} {family.replace('_', ' ')} in {names}.")
-        return [*lines, *(f"Not measured: {note}." for note in self.not_measured)]
+        return "\n".join([*lines, *caveats(self)])
 
     def non_finite(self, family: str) -> dict[str, int]:
         """How many values are NaN or infinite in each histogram of a family, such as "weights"."""
         everything = [*self.layers.items(), *self.parameters.items()]
         found = ((name, getattr(stats, family, None)) for name, stats in everything)
         return {name: histogram.non_finite for name, histogram in found if histogram}
+
+
+def caveats(snapshot: Snapshot) -> list[str]:
+    """What the numbers alone would hide: NaN and inf, and what was not measured."""
+    lines = []
+    for family in HISTOGRAMS:
+        if counts := {name: n for name, n in snapshot.non_finite(family).items() if n}:
+            total, names = sum(counts.values()), some(list(counts))
+            lines.append(f"NaN or inf: {total:,} {family.replace('_', ' ')} in {names}.")
+    return [*lines, *(f"Not measured: {note}." for note in snapshot.not_measured)]
 
 
 HISTOGRAMS = ("activations", "backprop_gradients", "weights", "weight_gradients")

@@ -4,14 +4,14 @@ import ast
 import re
 
 import lightning_glorot
-from lightning_glorot import experiments
+from lightning_glorot import experiments, theory
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "lightning_glorot"
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 
 LEVELS = [
-    {"errors", "text", "tensors", "private", "lanczos", "both_lightnings", "ranks"},
+    {"errors", "text", "tensors", "private", "lanczos", "both_lightnings", "ranks", "generators"},
     {"records", "clues", "activations", "fused_sgd"},
     {"statistics", "theory", "selection"},
     {"capture", "writing"},
@@ -64,6 +64,6 @@ def test_one_module_owns_other_libraries_private_names():
 
 def test_public_names_have_an_example_and_a_reference_entry():
     reference = (ROOT / "docs/api.md").read_text()
-    for module in (lightning_glorot, experiments):
+    for module in (lightning_glorot, experiments, theory):
         for name in module.__all__:
             assert ">>>" in getattr(module, name).__doc__ and f"`{name}" in reference, name

@@ -195,6 +195,7 @@ def test_resuming_into_the_same_version_keeps_both_configs_and_says_what_wins():
     assert "replace --model's: lr=0.01." in done.stderr
     assert "max_steps: 3" in Path(RUN, "config.1.yaml").read_text()
     assert torch.load(FINAL, weights_only=True)["global_step"] == 5
+    assert torch.load(Path(FINAL).with_name("final.1.ckpt"), weights_only=True)["global_step"] == 3
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_glorot import GlorotMonitor, probe
+from lightning_glorot.records import caveats
 from tests import zoo
 from tests.helpers import DEVICES, ON_GPU, Task, make_trainer
 from tests.test_promise import Manual, scaler
@@ -72,7 +73,7 @@ def test_a_step_that_the_scaler_skips_is_no_fault():
     net, batch = zoo.mlp()
     found = first_step(Task(net), [batch], plugins=[scaler("cpu", 2.0**30)])
     assert found.layers["net.1"].backprop_std is None and found.layers["net.1"].activation_std > 0
-    assert found.warnings() == ["Not measured: gradients at steps where the loss scale overflowed."]
+    assert caveats(found) == ["Not measured: gradients at steps where the loss scale overflowed."]
 
 
 def test_an_optimizer_that_has_not_stepped_shows_no_stale_gradient():

@@ -5,6 +5,7 @@ from pytest import approx
 
 from lightning_glorot import theory
 from lightning_glorot.records import Spectrum
+from lightning_glorot.theory.finite_width import simulate_relu_moments
 
 RELU = theory.MeanField("relu", 2.0)
 
@@ -42,7 +43,7 @@ def test_over_seeds_the_mean_square_is_chi_to_the_depth():
 
 def test_the_fluctuation_law():
     assert theory.relu_fluctuation(512, 64) == approx((0.86258995, 0.625, 0.86824596), abs=1e-8)
-    ratios = theory.simulate_relu_moments(512, 64, 200_000)
+    ratios = simulate_relu_moments(512, 64, 200_000)
     assert ratios.mean() == approx(1, abs=0.01) and ratios.var() == approx(0.86258995, rel=0.025)
 
 

@@ -11,10 +11,13 @@ import pytest
 import torch
 import yaml
 
+import lightning_glorot as lg
 from lightning_glorot.sweeps import results, spec
+from lightning_glorot.sweeps.keeper import Keeper
+from lightning_glorot.sweeps.metrics import split_of
 from lightning_glorot.sweeps.runs import read_result
 from tests import slurm
-from tests.helpers import FIXTURES, ROOT, environment, python
+from tests.helpers import FIXTURES, ROOT, environment, make_trainer, python
 from tests.test_cli import glorot  # noqa: F401
 
 OWN = """
@@ -101,6 +104,50 @@ def test_neither_the_test_error_nor_a_lucky_seed_decides():
     others = setting((0.4, 0.1), (0.4, 0.1)), setting((0.1, 0.1), (None, None))
     assert results.choose([*others, sound], "val_error") is sound
     assert results.choose([*others, sound], "val_error", "max") is others[0]
+
+
+def test_a_metrics_split_is_read_from_whole_words():
+    expected = {
+        "validation": ["val_loss", "valLoss", "acc/Valid", "VAL-F1", "eval_loss", "latest_val"],
+        "test": ["test_error", "TestAcc", "test_interval", "test/eval_loss"],
+        None: ["interval", "value_loss", "retrieval", "latest_loss", "train_loss"],
+    }
+    for split, metrics in expected.items():
+        assert {name: split_of(name) for name in metrics} == dict.fromkeys(metrics, split)
+
+
+def keep(steps, lr=0.01, ckpt_path=None, **options):
+    torch.manual_seed(0)
+    keeper, model = Keeper(Path(), 0), lg.MLP(1024, 9, [4], "relu", lr=lr)
+    options |= {"enable_checkpointing": True, "limit_val_batches": 1, "num_sanity_val_steps": 0}
+    trainer = make_trainer(keeper, max_steps=steps, **options)
+    trainer.fit(model, lg.ShapesetDataModule(), ckpt_path=ckpt_path, weights_only=True)
+    return keeper, trainer
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_run_that_validates_at_every_step_still_saves_and_resumes(batches):
+    options = {"val_check_interval": batches, "accumulate_grad_batches": batches}
+    steps = 100 // batches + 3
+    whole = keep(steps, **options)[1].lightning_module.state_dict()
+    assert torch.load("last.ckpt")["global_step"] == 100 // batches
+    resumed = keep(steps, ckpt_path="last.ckpt", **options)[1].lightning_module.state_dict()
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_a_run_that_validates_at_every_step_stops_when_it_diverges():
+    keeper, trainer = keep(150, lr=1e38, val_check_interval=1)
+    assert keeper.has_diverged and trainer.global_step == 100
+
+
+def test_a_version_1_state_of_a_run_opens_and_a_later_one_is_refused():
+    state, keeper = torch.load(FIXTURES / "keeper_v1.pt", weights_only=True), Keeper(Path(), 0)
+    keeper.setup(make_trainer(), None, "fit")
+    keeper.load_state_dict(state)
+    assert keeper.history == {100: {"val_loss": 2.5}} and keeper.seconds >= 7
+    assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(5)))
+    with pytest.raises(ValueError, match="Upgrade"):
+        keeper.load_state_dict({**state, "version": 2})
 
 
 def test_a_crash_is_recorded_and_the_rest_go_on(glorot, capsys):  # noqa: F811
@@ -195,6 +242,7 @@ def test_a_runs_name_follows_its_config_and_not_its_spelling():
         ("grid: {model.lr: [1], model.lr: [2]}", "sets `model.lr` again"),
         ("gird: {model.lr: [1]}", "Choose from: grid"),
         ("metric: test_error", "chooses by validation"),
+        ("metric: test_interval", "chooses by validation"),
         ("per: [model.lr]", "no key of sweep.grid"),
         (f"{{seeds: {list(range(100))}, grid: {{data.seed: {list(range(100))}}}}}", "10,000 runs"),
     ],

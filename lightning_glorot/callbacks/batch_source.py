@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lightning_glorot import private
 from lightning_glorot.capture.loss import LossFn, can_repeat_training_step
-from lightning_glorot.capture.no_trace import forked_generators, is_lazy
+from lightning_glorot.capture.no_trace import is_lazy
 from lightning_glorot.errors import InputError
+from lightning_glorot.generators import forked_generators
 from lightning_glorot.measuring.measurement import SidePass
 from lightning_glorot.tensors import map_tensors
 

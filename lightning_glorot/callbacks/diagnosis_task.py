@@ -19,6 +19,8 @@ from lightning_glorot.selection import Selection
 
 
 class DiagnosisTask(StatisticsTask):
+    """It asks for the history only at its end, since a check of the loss may add to it first."""
+
     def __init__(
         self,
         trainer: Trainer,

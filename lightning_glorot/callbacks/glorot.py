@@ -94,8 +94,7 @@ class GlorotMonitor(Monitor):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        interval = trainer.log_every_n_steps
-        is_logged = interval and (private.logger_step(trainer) + 1) % interval == 0
+        is_logged = private.logs_this_step(trainer)
         if is_logged and self._measuring and "non_finite" not in self._history.told:
             self._checked = [batch]
 

@@ -9,6 +9,7 @@ from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.no_trace import is_lazy
 from lightning_glorot.diagnosis.diagnose import diagnose
 from lightning_glorot.diagnosis.findings import Finding
+from lightning_glorot.diagnosis.remedies import sets_one_layer, sets_weights
 from lightning_glorot.initialization.auto import Auto
 from lightning_glorot.initialization.initialize import InitializationReport, carry_out, resolve
 from lightning_glorot.initialization.job import Job
@@ -76,7 +77,7 @@ class Initialize(Callback):
                     pl_module.print("lightning-glorot: Initialize found no fault in the weights.")
                     return
                 # A new head on a loaded backbone, say: the backbone must stay.
-                if layers is None and all("layers=" in fault.remedy for fault in faults):
+                if layers is None and all(sets_one_layer(fault.remedy) for fault in faults):
                     layers = [name for fault in faults for name in fault.layers]
             job = Job(pl_module, batch, self._loss_fn, layers, self._exclude)
             self.report = carry_out(self._strategy, job, together=True)
@@ -86,7 +87,7 @@ class Initialize(Callback):
         """Those of all ranks, so that they decide alike."""
         with all_or_none():
             findings = diagnose(model, batch, self._loss_fn).findings
-        faults = [finding for finding in findings if finding.remedy.startswith("initialize(")]
+        faults = [finding for finding in findings if sets_weights(finding.remedy)]
         return combine(faults, lambda ranks: [fault for rank in ranks for fault in rank])
 
 

@@ -18,8 +18,8 @@ from lightning_glorot.callbacks.batch_source import BatchSource
 from lightning_glorot.callbacks.mailbox import Mailbox
 from lightning_glorot.callbacks.task import Task
 from lightning_glorot.capture.loss import LossFn
-from lightning_glorot.capture.no_trace import forked_generators
 from lightning_glorot.errors import whole_number
+from lightning_glorot.generators import forked_generators
 from lightning_glorot.ranks import combine
 from lightning_glorot.records import Snapshot
 from lightning_glorot.selection import Layers, Selection

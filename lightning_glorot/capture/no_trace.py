@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lightning_glorot.capture.hooks import Hooks
 from lightning_glorot.errors import InputError
+from lightning_glorot.generators import forked_generators
 from lightning_glorot.tensors import is_record, is_sharded
 
 _LIBRARIES = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_glorot"}
@@ -46,24 +47,6 @@ def no_trace(model: nn.Module) -> Iterator[None]:
             if hasattr(module, "log_dict"):
                 vars(module).update(log=_ignore, log_dict=_ignore)
         yield
-
-
-@contextmanager
-def forked_generators(model: nn.Module) -> Iterator[None]:
-    """Put back the generators of torch, on the model's devices too, of Python and of NumPy."""
-    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
-    on_devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
-    on_host, python, numpy = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        for device, state in on_devices.items():
-            # Setting a state, even the same one, may reseed the dropout inside cuDNN's RNNs.
-            if not torch.equal(state, torch.get_device_module(device).get_rng_state(device)):
-                torch.get_device_module(device).set_rng_state(state, device)
-        torch.set_rng_state(on_host)
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextmanager

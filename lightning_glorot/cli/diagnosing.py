@@ -14,7 +14,7 @@ from typing_extensions import override
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.initialize import Initialize
 from lightning_glorot.errors import InputError
-from lightning_glorot.training.cli import TrainingCLI
+from lightning_glorot.training.cli import TrainingCLI, callbacks_in
 
 _QUIET_AND_ALONE = {
     **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
@@ -43,10 +43,6 @@ class _Examiner(Trainer):
             ckpt_path: A checkpoint whose weights to examine.
             weights_only: Allowed so that a config of `fit` works. Loading is always weights-only.
         """
-        self.monitor = _SilentMonitor(strict=True)
-        callbacks: list[Any] = self.callbacks
-        kept = [c for c in callbacks if isinstance(c, Initialize) and not ckpt_path]
-        self.callbacks: list[Any] = [*kept, self.monitor, _OneStep(ckpt_path)]
         with redirect_stdout(sys.stderr):  # The model's own prints must not spoil the JSON.
             self.fit(model, datamodule=datamodule)
 
@@ -58,8 +54,10 @@ class _SilentMonitor(GlorotMonitor):
 
 
 class _OneStep(Callback):
-    def __init__(self, checkpoint: str | None) -> None:
-        self._checkpoint = checkpoint
+    """Loads the weights, if there are any, and stops the fit at its first diagnosis."""
+
+    def __init__(self, monitor: GlorotMonitor, checkpoint: str | None) -> None:
+        self._monitor, self._checkpoint = monitor, checkpoint
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -74,7 +72,7 @@ class _OneStep(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        trainer.should_stop = trainer.monitor.diagnosis is not None
+        trainer.should_stop = self._monitor.diagnosis is not None
 
 
 class DiagnosisCLI(TrainingCLI):
@@ -83,6 +81,7 @@ class DiagnosisCLI(TrainingCLI):
     def __init__(self, args: list[str]) -> None:
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        self._monitor = _SilentMonitor(strict=True)
         super().__init__(args, trainer_class=_Examiner, save_config_callback=None)
 
     @staticmethod
@@ -96,14 +95,17 @@ class DiagnosisCLI(TrainingCLI):
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = self.config_init["diagnose"].trainer
-        named = settings.callbacks if isinstance(settings.callbacks, list) else [settings.callbacks]
-        settings.callbacks = [callback for callback in named if isinstance(callback, Initialize)]
+        config = self.config_init["diagnose"]
+        named = [] if config.ckpt_path else callbacks_in(config.trainer)
+        config.trainer.callbacks = [
+            *(callback for callback in named if isinstance(callback, Initialize)),
+            self._monitor,
+            _OneStep(self._monitor, config.ckpt_path),
+        ]
         return super().instantiate_trainer(**_QUIET_AND_ALONE)
 
     def after_diagnose(self) -> None:
-        trainer: Any = self.trainer
-        if (diagnosis := trainer.monitor.diagnosis) is None:
+        if (diagnosis := self._monitor.diagnosis) is None:
             raise InputError("The data gave no training batch to examine.")
         print(json.dumps(diagnosis.to_dict(), indent=2) if self.config.diagnose.json else diagnosis)
         if not diagnosis.healthy:

@@ -7,7 +7,8 @@ from torch import nn
 
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.diagnosis.evidence import Evidence
-from lightning_glorot.diagnosis.findings import REINITIALIZE, Diagnosis, Finding
+from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.diagnosis.remedies import with_loss_fn
 from lightning_glorot.diagnosis.verdict import conclude, symptoms
 from lightning_glorot.measuring.measurement import Measurement, Needs
 from lightning_glorot.measuring.probe import prepare
@@ -41,6 +42,5 @@ def diagnose(model: nn.Module, batch: Any, loss_fn: LossFn | None = None) -> Dia
         message, remedy = "No parameter is trainable.", "model.requires_grad_(True)"
         found.append(Finding("no_gradient", "info", (), message, remedy))
     if loss_fn:
-        call = REINITIALIZE.removesuffix(")")
-        found = [replace(f, remedy=f.remedy.replace(call, f"{call}, loss_fn")) for f in found]
+        found = [replace(f, remedy=with_loss_fn(f.remedy)) for f in found]
     return conclude(evidence, found)

@@ -3,7 +3,8 @@
 import math
 
 from lightning_glorot.diagnosis.evidence import Evidence, module_of
-from lightning_glorot.diagnosis.findings import REINITIALIZE, Finding
+from lightning_glorot.diagnosis.findings import Finding
+from lightning_glorot.diagnosis.remedies import NEW_WEIGHTS, new_weights_for
 
 
 def non_finite(evidence: Evidence) -> Finding | None:
@@ -20,7 +21,7 @@ def non_finite(evidence: Evidence) -> Finding | None:
         remedy = "x = x.nan_to_num(0, 0, 0)  # Better: find where the data get them."
     elif weights:
         layers = [*map(module_of, weights), *activations]
-        message, remedy = f"{len(weights)} parameters hold NaN or inf, first here.", REINITIALIZE
+        message, remedy = f"{len(weights)} parameters hold NaN or inf, first here.", NEW_WEIGHTS
     elif activations:
         layers, message = activations, "NaN or inf first appears here, and spreads to the loss."
         remedy = "# Guard the log, division, root or exp just before this layer."
@@ -66,7 +67,7 @@ def output_scale(evidence: Evidence) -> Finding | None:
         # A head that is tied to an embedding cannot be set alone.
         matrices = (n for n, s in evidence.snapshot.parameters.items() if len(s.shape) > 1)
         is_own = any(module_of(name) == fit.head for name in matrices)
-        remedy = f"{REINITIALIZE[:-1]}, layers=[{fit.head!r}])" if is_own else REINITIALIZE
+        remedy = new_weights_for(str(fit.head)) if is_own else NEW_WEIGHTS
     elif fit.is_regression and fit.blank > 100**2 and fit.loss > 0.9 * fit.blank:
         message = f"The targets have a size of {fit.blank**0.5:.3g}, far beyond the outputs."
         remedy = f"y = (y - {fit.target_mean:.5g}) / {fit.guessing**0.5 or 1:.4g}  # Every target."

@@ -120,11 +120,11 @@ def inverse(series: Series) -> Series:
 
 
 def rms(histogram: Histogram | None) -> float | None:
-    return math.hypot(histogram.mean, histogram.std) if histogram else None
+    return histogram.rms if histogram else None
 
 
 def norm(histogram: Histogram | None) -> float | None:
-    return math.hypot(histogram.mean, histogram.std) * histogram.num**0.5 if histogram else None
+    return histogram.rms * histogram.num**0.5 if histogram else None
 
 
 def has_shortcuts(chain: Chain) -> bool:

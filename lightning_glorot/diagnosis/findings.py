@@ -1,17 +1,16 @@
 """What a diagnosis says."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_glorot.diagnosis import display
+from lightning_glorot.diagnosis.remedies import NEW_WEIGHTS
 from lightning_glorot.records import Snapshot
 from lightning_glorot.text import printable
 
 FORMAT_VERSION = 1
 SEVERITIES = ("info", "warning", "error")
-REINITIALIZE = 'initialize(model, "auto", batch)'
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,12 @@ class Finding:
     severity: str
     layers: tuple[str, ...]
     message: str
-    remedy: str = REINITIALIZE
+    remedy: str = NEW_WEIGHTS
     values: dict[str, float] = field(default_factory=dict)
     consequences: tuple["Finding", ...] = ()
 
     def __str__(self) -> str:
         return display.finding_as_text(self)
-
-    def family(self) -> Iterator["Finding"]:
-        """This finding and its consequences."""
-        yield self
-        yield from self.consequences
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, fit for strict JSON: a number that is not finite becomes ``None``."""

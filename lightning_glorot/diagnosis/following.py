@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from lightning_glorot.diagnosis import time_rules
 from lightning_glorot.diagnosis.evidence import Evidence, rms
-from lightning_glorot.diagnosis.findings import REINITIALIZE, SEVERITIES, Diagnosis, Finding
+from lightning_glorot.diagnosis.findings import SEVERITIES, Diagnosis, Finding
 from lightning_glorot.diagnosis.history import History
+from lightning_glorot.diagnosis.remedies import sets_weights
 from lightning_glorot.diagnosis.verdict import conclude, symptoms
 
 _OVER_TIME = time_rules.sinking_sigmoid, time_rules.climbing_saturation, time_rules.dying_units
@@ -37,7 +38,7 @@ def follow(evidence: Evidence, history: History, rate: float | None) -> Progress
     diagnosis = conclude(evidence, found)
     news = [finding for finding in diagnosis.findings if _is_news(finding, history)]
     for finding in news:
-        told = finding.family() if is_first else [finding]
+        told = [finding, *finding.consequences] if is_first else [finding]
         history.told |= {part.rule: finding.severity for part in told}
     return Progress(diagnosis, news, history)
 
@@ -67,10 +68,8 @@ def _over_time(
     if history.born_with:
         return found
     slower = f"lr = {rate / 10:.3g}  # " if rate else "# Lower the rate. "
-    remedy = f"{slower}It started healthy, so training did this."
-    return [
-        replace(f, remedy=remedy) if f.remedy.startswith(REINITIALIZE[:-1]) else f for f in found
-    ]
+    remedy = f"{slower}It started healthy. Check the weight decay too."
+    return [replace(f, remedy=remedy) if sets_weights(f.remedy) else f for f in found]
 
 
 def _is_news(finding: Finding, history: History) -> bool:

@@ -97,7 +97,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
     cut_off = [name for name in clues.without_gradient if clues.used.get(name)]
     if clues.without_gradient and not learning:
         message = "The loss depends on no trainable parameter, so nothing can learn."
-        return _cut("error", clues.without_gradient, message)
+        return _cut(clues.without_gradient, message)
 
     # A teacher is cut off on purpose, and then only the loss reads it.
     read = {source for module in learning for source in clues.feeds.get(module, ())}
@@ -106,7 +106,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
             f"{len(cut_off)} trainable parameters feed later layers and get no gradient, since the "
             "graph is cut after this module."
         )
-        return _cut("error", [ends[-1], *map(module_of, reversed(cut_off))], message)
+        return _cut([ends[-1], *map(module_of, reversed(cut_off))], message)
 
     sizes = {name: rms(stats.backprop_gradients) for name, stats, _ in reversed(evidence.trunk)}
     stopped = [name for name, size in sizes.items() if size == 0]
@@ -114,7 +114,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
     flows = any(rms(stats.weight_gradients) for stats in parameters.values())
     if stopped and flows and not (underflows or evidence.waking):
         message = "The gradient is exactly 0 from this layer down, so none of them can learn."
-        return _cut("error", stopped, message)
+        return _cut(stopped, message)
     return None
 
 
@@ -129,9 +129,9 @@ def idle_parameters(evidence: Evidence) -> Finding | None:
     return Finding("no_gradient", "info", tuple(idle), message, remedy, {"parameters": len(idle)})
 
 
-def _cut(severity: str, names: list[str], message: str) -> Finding:
+def _cut(names: list[str], message: str) -> Finding:
     remedy = (
         "# Remove the detach(), .data, round() or argmax after it; or freeze what comes before."
     )
     layers = tuple(dict.fromkeys(names))
-    return Finding("no_gradient", severity, layers, message, remedy, {"layers": len(layers)})
+    return Finding("no_gradient", "error", layers, message, remedy, {"layers": len(layers)})

@@ -27,6 +27,5 @@ def cost_surface(cost: str, first: Tensor, second: Tensor, x: Tensor, y: Tensor)
     logits = 2 * second[:, None] * torch.tanh(first[:, None, None] * x)
     if one_of("cost", cost, ("cross_entropy", "quadratic")) == "quadratic":
         return (logits.sigmoid() - y).square().mean(-1)
-    return F.binary_cross_entropy_with_logits(logits, y.expand_as(logits), reduction="none").mean(
-        -1
-    )
+    losses = F.binary_cross_entropy_with_logits(logits, y.expand_as(logits), reduction="none")
+    return losses.mean(-1)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 import lightning_glorot.theory as theory
 from lightning_glorot.experiments.plotting import panels, shades
 from lightning_glorot.theory import MeanField
+from lightning_glorot.theory.finite_width import simulate_relu_moments
 
 _DEPTH = 64
 
@@ -97,7 +98,7 @@ def fluctuation() -> Figure:
     figure, axis = panels(1, 1)
     ratios = np.divide(depths, width)
     exact, tangent, limit = np.transpose([theory.relu_fluctuation(width, d) for d in depths])
-    simulated = [theory.simulate_relu_moments(width, d, 200_000).var() for d in depths]
+    simulated = [simulate_relu_moments(width, d, 200_000).var() for d in depths]
     axis.plot(ratios, exact, label="(1 + 5/n)^L − 1")
     axis.plot(ratios, limit, "k:", label="e^(5L/n) − 1")
     axis.plot(ratios, tangent, "--", label="5L/n")

@@ -38,8 +38,9 @@ class _Plan:
     def __init__(self, job: Job, survey: Survey) -> None:
         self._job, self._survey = job, survey
         self._depth = survey.plain_depth()
-        self._curves = {site: _curve(site) for site in survey.following().values()}
-        self._following = {m: self._curves[site] for m, site in survey.following().items()}
+        following = survey.following()
+        self._curves = {site: _curve(site) for site in following.values()}
+        self._following = {module: self._curves[site] for module, site in following.items()}
         self._embeddings = [m for m in survey.entered if isinstance(m, nn.Embedding)]
         self._tables = {embedding.weight for embedding in self._embeddings}
 

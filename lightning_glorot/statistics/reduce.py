@@ -65,7 +65,7 @@ class Ledger:
         arrays = _to_host([*pieces, *(vector for _, vector in self._vectors)])
         parts = defaultdict(list)
         for key, _, rows in self._tensors:
-            summary = _pooled(next(arrays).astype(np.float64).reshape(-1, 8))
+            summary = merge([_as_summary(row) for row in next(arrays).reshape(-1, 8).tolist()])
             parts[key].append(decode(summary, [next(arrays).astype(np.float64) for _ in rows]))
         vectors = {key: next(arrays).copy() for key, _ in self._vectors}
         self._tensors, self._vectors = [], []
@@ -126,24 +126,19 @@ def _moments(x: Tensor, unsaturated: tuple[float, float] | None) -> Tensor:
     return torch.stack([low, high, num, unit, mean + drift, variance, saturated, size - num])
 
 
-def _pooled(moments: np.ndarray) -> Summary:
-    """The chunks of a tensor together, by the law of total variance."""
-    non_finite, moments = int(moments[:, 7].sum()), moments[moments[:, 2] > 0]
-    if not len(moments):
-        return Summary(non_finite=non_finite)
-    lows, highs, nums, units, means, variances, saturated, _ = moments.T
-    low, high, unit, shares = float(lows.min()), float(highs.max()), units.max(), nums / nums.sum()
-    means, variances = means * (units / unit), variances * (units / unit) ** 2
-    mean = shares @ means
-    variance = shares @ (variances + (means - mean) ** 2)
+def _as_summary(moments: list[float]) -> Summary:
+    """One row of ``_moments``."""
+    low, high, num, unit, mean, variance, saturated, non_finite = moments
+    if not num:
+        return Summary(non_finite=int(non_finite))
     return Summary(
-        num=int(nums.sum()),
-        non_finite=non_finite,
-        saturated=int(saturated.sum()),
+        num=int(num),
+        non_finite=int(non_finite),
+        saturated=int(saturated),
         low=low,
         high=high,
-        mean=min(max(float(mean * unit), low), high),
-        std=float(math.sqrt(max(variance, 0)) * unit) if high > low else 0.0,
+        mean=min(max(mean * unit, low), high),
+        std=math.sqrt(max(variance, 0)) * unit if high > low else 0.0,
     )
 
 

@@ -78,7 +78,7 @@ def merge(summaries: Sequence[Summary]) -> Summary:
         width *= 2
     first_bin = int(low // width)
     counts = np.zeros(BINS, np.int64)
-    for part in parts:
+    for part in (part for part in parts if len(part.counts)):
         filled = np.flatnonzero(part.counts)
         bins = (part.first_bin + filled) * part.width // width - first_bin
         np.add.at(counts, bins.astype(np.int64).clip(0, BINS - 1), part.counts[filled])

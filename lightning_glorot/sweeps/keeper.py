@@ -1,13 +1,11 @@
 """Keeps a run resumable, notes its validations, and stops it if it diverges."""
 
 import math
-import random
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from typing_extensions import override
@@ -15,7 +13,9 @@ from typing_extensions import override
 from lightning_glorot import private
 from lightning_glorot.datamodules.base import BaseDataModule
 from lightning_glorot.errors import check_version
+from lightning_glorot.generators import generator_states, restore_generators
 from lightning_glorot.ranks import combine, on_any_rank
+from lightning_glorot.sweeps.metrics import scalars
 from lightning_glorot.sweeps.runs import write_text
 
 STATE_VERSION = 1
@@ -43,7 +43,7 @@ class Keeper(Checkpoint):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._batches += 1
-        if self._batches < _BATCHES_BETWEEN_LOOKS or not _is_between_steps(trainer, batch_idx):
+        if self._batches < _BATCHES_BETWEEN_LOOKS or not _may_pause(trainer, batch_idx):
             return
         self._batches = 0
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -52,7 +52,8 @@ class Keeper(Checkpoint):
         is_broken = torch.is_tensor(loss) and not may_recover and not loss.isfinite().all()
         if on_any_rank(bool(is_broken), trainer.strategy.root_device):
             self.has_diverged = trainer.should_stop = True
-        self._look(trainer, isinstance(trainer.datamodule, BaseDataModule))
+        is_ours = isinstance(trainer.datamodule, BaseDataModule)
+        self._look(trainer, may_save=is_ours and not trainer.is_last_batch)
 
     @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -61,10 +62,10 @@ class Keeper(Checkpoint):
     @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self.history[trainer.global_step] = scalars(trainer.callback_metrics, "val")
+            self.history[trainer.global_step] = scalars(trainer.callback_metrics, "validation")
 
     def save(self, trainer: Any, path: Path) -> None:
-        self._generators = combine(_generator_states(trainer.strategy.root_device), list)
+        self._generators = combine(generator_states(trainer.strategy.root_device), list)
         trainer.save_checkpoint(partial := path.with_suffix(".partial"), weights_only=False)
         if trainer.is_global_zero:
             partial.replace(path)
@@ -80,7 +81,7 @@ class Keeper(Checkpoint):
         check_version("run's checkpoint", state_dict.get("version"), STATE_VERSION)
         self.history = state_dict["history"]
         self._started -= state_dict["seconds"]
-        _restore_generators(state_dict["generators"][self._rank], self._device)
+        restore_generators(state_dict["generators"][self._rank], self._device)
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -97,33 +98,10 @@ class Keeper(Checkpoint):
             self.save(trainer, self.path)
 
 
-def _is_between_steps(trainer: Any, batch_idx: int) -> bool:
+def _may_pause(trainer: Any, batch_idx: int) -> bool:
     """A resumed run would lose half a sum of gradients, or skip a validation that is due."""
     counts = batch_idx + 1, private.batches_consumed(trainer)
-    interval = trainer.val_check_batch or math.inf
-    validates = trainer.is_last_batch or any(count % interval == 0 for count in counts)
-    return not validates and counts[0] % trainer.accumulate_grad_batches == 0
-
-
-def scalars(metrics: Mapping[str, Any], word: str = "") -> dict[str, float]:
-    return {name: float(value) for name, value in metrics.items() if word in name.lower()}
-
-
-def _generator_states(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "device": None
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device),
-    }
-
-
-def _restore_generators(states: dict[str, Any], device: torch.device) -> None:
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["torch"])
-    if states["device"] is not None and device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(states["device"], device)
+    interval, accumulated = trainer.val_check_batch or math.inf, trainer.accumulate_grad_batches
+    validates = any(count % interval == 0 for count in counts)
+    always_validates = accumulated % interval == 0  # Then to skip one beats never to save.
+    return counts[0] % accumulated == 0 and (always_validates or not validates)

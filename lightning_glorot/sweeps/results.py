@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_glorot.errors import InputError
+from lightning_glorot.sweeps.metrics import split_of
 from lightning_glorot.sweeps.runs import RESULT_VERSION, Result, Run
 from lightning_glorot.text import some, table
 
@@ -99,7 +100,7 @@ def summary_as_text(settings: Sequence[Setting], metric: str) -> str:
         mean, std = setting.spread(name)
         return None if mean is None else f"{mean:.4g}" + ("" if std is None else f" ± {std:.2g}")
 
-    tests = [name for name in metric_names(settings) if "test" in name.lower()]
+    tests = [name for name in metric_names(settings) if split_of(name) == "test"]
     rows = [
         [
             "chosen" * s.is_chosen,

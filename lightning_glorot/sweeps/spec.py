@@ -11,6 +11,7 @@ from jsonargparse import get_loader
 
 from lightning_glorot.errors import InputError, one_of, whole_number
 from lightning_glorot.sweeps.configs import resolve, seeded
+from lightning_glorot.sweeps.metrics import split_of
 from lightning_glorot.sweeps.runs import Run
 from lightning_glorot.training.arguments import readable
 
@@ -43,9 +44,9 @@ class Sweep:
             dict.fromkeys(whole_number("each seed", s, 0, 2**32 - 1) for s in self.seeds)
         )
         self.mode = one_of("sweep.mode", self.mode, ("min", "max"))
-        if self.metric is not None and "val" not in str(self.metric).lower():
+        if self.metric is not None and split_of(str(self.metric)) != "validation":
             raise InputError(
-                f"A sweep chooses by validation, and {self.metric!r} has no 'val' in it."
+                f"A sweep chooses by validation, and {self.metric!r} is not named like val_loss."
             )
         if unknown := [key for key in self.per if key not in list(self.grid)]:
             raise InputError(f"sweep.per names {unknown[0]!r}, which is no key of sweep.grid.")

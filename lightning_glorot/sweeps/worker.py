@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
-from lightning_glorot.sweeps.keeper import Keeper, scalars
+from lightning_glorot.sweeps.keeper import Keeper
+from lightning_glorot.sweeps.metrics import scalars
 from lightning_glorot.sweeps.runs import Run
-from lightning_glorot.training.cli import TrainingCLI
+from lightning_glorot.training.cli import TrainingCLI, callbacks_in
 
 
 def work(run: Run) -> None:
@@ -38,8 +40,7 @@ class _RunCLI(TrainingCLI):
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings, folder = self.config_init["fit"].trainer, self._run.folder
-        named = settings.callbacks or []
-        settings.callbacks = [*(named if isinstance(named, list) else [named]), self._keeper]
+        settings.callbacks = [*callbacks_in(settings), self._keeper]
         if settings.logger in (None, True):
             kwargs["logger"] = TensorBoardLogger(folder, "", "", default_hp_metric=False)
         return super().instantiate_trainer(
@@ -63,7 +64,7 @@ class _RunCLI(TrainingCLI):
             if trainer.global_step not in keeper.history and self._can("validation", "val"):
                 trainer.validate(model, datamodule=datamodule, verbose=False)
             metrics |= keeper.history.get(trainer.global_step, {})
-            has_diverged = any(map(math.isnan, scalars(metrics, "val").values()))
+            has_diverged = any(map(math.isnan, scalars(metrics, "validation").values()))
         if not has_diverged and self._can("test", "test"):
             trainer.test(model, datamodule=datamodule, verbose=False)
             metrics |= scalars(trainer.callback_metrics)
@@ -84,14 +85,9 @@ class _RunCLI(TrainingCLI):
         pass
 
     def _can(self, step: str, loader: str) -> bool:
-        def has(owner: Any, name: str, base: type) -> bool:
-            return owner is not None and getattr(type(owner), name) is not getattr(base, name)
-
-        loader = f"{loader}_dataloader"
-        has_data = has(self.model, loader, LightningModule) or has(
-            self.datamodule, loader, LightningDataModule
-        )
-        return has_data and has(self.model, f"{step}_step", LightningModule)
+        owners = self.model, self.datamodule
+        has_data = any(is_overridden(f"{loader}_dataloader", owner) for owner in owners)
+        return has_data and is_overridden(f"{step}_step", self.model)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,7 @@ Plain mathematics in float64. An activation is a name, a module or a function of
 
 from lightning_glorot.theory.chains import ScalarChain
 from lightning_glorot.theory.criticality import critical_kind, critical_line, critical_point
-from lightning_glorot.theory.finite_width import (
-    relu_fluctuation,
-    simulate_correlations,
-    simulate_relu_moments,
-)
+from lightning_glorot.theory.finite_width import relu_fluctuation, simulate_correlations
 from lightning_glorot.theory.isometry import product_spectrum
 from lightning_glorot.theory.linear import linear_variances
 from lightning_glorot.theory.mean_field import MeanField
@@ -24,5 +20,4 @@ __all__ = [
     "product_spectrum",
     "relu_fluctuation",
     "simulate_correlations",
-    "simulate_relu_moments",
 ]

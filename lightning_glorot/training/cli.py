@@ -93,8 +93,7 @@ class TrainingCLI(LightningCLI):
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[str(self.subcommand)].trainer
-        named = settings.callbacks or []
-        settings.callbacks = named if isinstance(named, list) else [named]
+        settings.callbacks = callbacks_in(settings)
         if self.subcommand in ("fit", "diagnose"):
             if not any(isinstance(callback, Monitor) for callback in settings.callbacks):
                 settings.callbacks.append(GlorotMonitor())
@@ -109,6 +108,8 @@ class TrainingCLI(LightningCLI):
         log_dir = self.trainer.log_dir
         if getattr(saver, "dirpath", None):
             path = Path(saver.dirpath, "final.ckpt")
+            if self.trainer.is_global_zero:
+                _set_aside(path)
             self.trainer.save_checkpoint(path, weights_only=False)  # With the optimizer.
             self.trainer.print(f"Saved {path}")
         if self.trainer.loggers:
@@ -123,6 +124,12 @@ class TrainingCLI(LightningCLI):
 
 def feeds_itself(class_path: str) -> bool:
     return resolve_name(class_path).train_dataloader is not LightningModule.train_dataloader
+
+
+def callbacks_in(settings: Any) -> list[Any]:
+    """A config may give none, one or a list."""
+    named = settings.callbacks or []
+    return named if isinstance(named, list) else [named]
 
 
 def _model_arguments(settings: Any) -> dict[str, Any]:
@@ -173,7 +180,13 @@ class _SaveConfig(SaveConfigCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         path = Path(trainer.log_dir or "", self.config_filename)  # All ranks must ask for it.
-        if trainer.is_global_zero and not self.already_saved and path.is_file():
-            backups = (path.with_suffix(f".{n}.yaml") for n in itertools.count(1))
-            path.rename(next(backup for backup in backups if not backup.exists()))
+        if trainer.is_global_zero and not self.already_saved:
+            _set_aside(path)
         super().setup(trainer, pl_module, stage)
+
+
+def _set_aside(path: Path) -> None:
+    """Give an earlier run's file the first free number."""
+    if path.is_file():
+        backups = (path.with_suffix(f".{n}{path.suffix}") for n in itertools.count(1))
+        path.rename(next(backup for backup in backups if not backup.exists()))

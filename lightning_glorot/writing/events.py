@@ -1,7 +1,6 @@
 """A whole measurement as one TensorBoard event: each ``add_scalar`` would be one of its own."""
 
 import io
-import math
 from typing import Any
 
 from lightning_glorot import private
@@ -33,13 +32,12 @@ def add_summary(
 
 def _fields(histogram: Histogram) -> dict[str, Any]:
     # Readers take the first bin to begin at the minimum, and the last to end at the maximum.
-    rms = math.hypot(histogram.mean, histogram.std)
     return {
         "min": histogram.min,
         "max": histogram.max,
         "num": histogram.num,
         "sum": histogram.mean * histogram.num,
-        "sum_squares": rms * rms * histogram.num,
+        "sum_squares": histogram.rms * histogram.rms * histogram.num,
         "bucket_limit": histogram.edges[1:],
         "bucket": histogram.counts,
     }

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_glorot import private
-from lightning_glorot.records import HISTOGRAMS, Histogram, Snapshot
+from lightning_glorot.records import HISTOGRAMS, Histogram, Snapshot, caveats
 from lightning_glorot.writing.events import add_summary
 from lightning_glorot.writing.tags import MOST_LAYERS, MOST_PARAMETERS, Labels
 
@@ -63,7 +63,7 @@ class Writer:
             logger.log_metrics(scalars, step)
 
         picture, notes_tag = self._picture(source, snapshot, step), f"notes/{source}"
-        notes = self._new_notes([*snapshot.warnings(), *remarks])
+        notes = self._new_notes([*caveats(snapshot), *remarks])
         charts = self._charts | {tag.partition("/")[0] for tag in scalars}
         for events in self._event_writers():
             if charts != self._charts:

@@ -1,5 +1,6 @@
 """A folder of class folders, with or without split folders above them."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,40 +21,13 @@ from lightning_glorot.errors import InputError
 from lightning_glorot.text import some
 
 # With formats that Pillow may lack, so that such a photo is named as unreadable and not lost.
-_EXTENSIONS = frozenset(
-    [
-        "apng",
-        "avif",
-        "bmp",
-        "dib",
-        "gif",
-        "heic",
-        "heif",
-        "j2k",
-        "jfif",
-        "jp2",
-        "jpe",
-        "jpeg",
-        "jpg",
-        "jxl",
-        "mpo",
-        "pbm",
-        "pcx",
-        "pgm",
-        "png",
-        "pnm",
-        "ppm",
-        "qoi",
-        "tga",
-        "tif",
-        "tiff",
-        "webp",
-    ]
+_EXTENSIONS = re.compile(
+    "a?png|avif|bmp|dib|gif|heic|heif|j2k|jfif|jp2|jpe|jpe?g|jxl|mpo|p[bgnp]m|pcx|qoi|tga|tiff?|webp"
 )
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix[1:].lower() in _EXTENSIONS
+    return _EXTENSIONS.fullmatch(path.suffix[1:].lower()) is not None
 
 
 class FolderSource(Source):
