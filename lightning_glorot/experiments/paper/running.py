@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -58,17 +58,24 @@ class Plan:
 
     def run(self, jobs: int | None, slurm: Mapping[str, Any] | None) -> None:
         tuning = {name: self._runs(t, t.grid, t.tuning_steps) for name, t in self._trials.items()}
-        finals: dict[str, Run] = {}
+        # A study that resumes starts with the long runs that it has already chosen.
+        finals = self._chosen({n: r for n, r in tuning.items() if all(map(Run.is_settled, r))})
         self._write_index(tuning, finals)
         print("Choosing rates and pixel scalings on validation", flush=True)
-        complete([run for runs in tuning.values() for run in runs], jobs, 1, slurm)
-        for name, trial in self._trials.items():
-            if best := choose(settings_of(tuning[name]), "val_error"):
-                grid = {key: [value] for key, value in best.values.items()}
-                (finals[name],) = self._runs(trial, grid, trial.steps)
+        complete([*finals.values(), *chain(*tuning.values())], jobs, 1, slurm)
+        finals = self._chosen(tuning)
         self._write_index(tuning, finals)
         print("Training the chosen settings", flush=True)
         complete(list(finals.values()), jobs, 1, slurm)
+
+    def _chosen(self, tuning: dict[str, list[Run]]) -> dict[str, Run]:
+        """For each trial, the run of full length with the best settings."""
+        finals = {}
+        for name, runs in tuning.items():
+            if best := choose(settings_of(runs), "val_error"):
+                trial, grid = self._trials[name], {k: [v] for k, v in best.values.items()}
+                (finals[name],) = self._runs(trial, grid, trial.steps)
+        return finals
 
     def _runs(self, trial: Trial, grid: dict[str, list[Any]], steps: int) -> list[Run]:
         return Sweep(grid).runs(trial.config(steps, self._budget.evaluated), self._out)
