@@ -31,6 +31,7 @@ class Budget:
         tuning_steps: The same for the runs that choose the rate and the pixel scaling.
         side_width, side_steps, side_tuning_steps: For all but the table and Figure 2.
         rates: Factors on each activation's middle rate.
+        further: How many more rates are tried, one by one, while the best lies at an end.
         finite: The size of finite Shapeset.
         evaluated: How many validation and test examples count.
     """
@@ -45,11 +46,12 @@ class Budget:
     pixels: tuple[str, ...]
     finite: int
     evaluated: int = 10_000
+    further: int = 2
 
 
 _BOTH, _FULL = ("unit", "centered"), 5_000_000
 BUDGETS = {
-    "smoke": Budget(32, (40, 40), (20, 40), 16, 20, 20, (1,), ("unit",), 200, 200),
+    "smoke": Budget(32, (40, 40), (20, 40), 16, 20, 20, (1,), ("unit",), 200, 200, 0),
     "laptop": Budget(
         1000, (250_000, 100_000), (25_000, 10_000), 250, 100_000, 20_000, (0.3, 1, 3), _BOTH, 10_000
     ),
@@ -62,7 +64,7 @@ _MIDDLE_RATE = {"tanh": 0.01, "softsign": 0.03, "sigmoid": 0.1}
 
 @dataclass(frozen=True)
 class Trial:
-    """One number of the report: a model whose free settings are chosen on validation."""
+    """One number of the report. Validation chooses from the grid, whose last key is the rate."""
 
     data: str
     model: dict[str, Any]
