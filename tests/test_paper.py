@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 
 import lightning_glorot as lg
 from lightning_glorot.experiments import SVM, PretrainedMLP, ScaledRatesMLP, cost_surface, mcnemar
+from lightning_glorot.experiments.paper.protocol import BUDGETS, trials
 from lightning_glorot.experiments.paper.saved import Saved
+from lightning_glorot.experiments.paper.search import Search
 from lightning_glorot.experiments.paper.watch import unpack
 from tests.helpers import FIXTURES, environment, make_trainer
 from tests.slurm import wait_until
@@ -100,6 +102,30 @@ def test_the_svm_is_scikit_learns():
     assert found["test_error"] == pytest.approx(expected)
     with pytest.raises(ValueError, match="finite"):
         make_trainer().test(SVM(), lg.ShapesetDataModule())
+
+
+@pytest.mark.parametrize(
+    ("ideal", "further", "chosen"),
+    [
+        (0.01, [], 0.01),
+        (0.03, [0.09], 0.03),
+        (0.001, [0.001, 0.00033], 0.001),
+        (9, [0.09, 0.27], 0.27),
+    ],
+)
+def test_the_search_goes_past_an_end_of_the_grid_and_ignores_the_test_error(ideal, further, chosen):
+    budget = BUDGETS["laptop"]
+    search = Search(trials(budget, ["Shapeset"])["Shapeset/Tanh"], budget, Path("study"))
+    tuning, final = search.so_far()
+    while final is None:
+        for run in tuning:
+            error = abs(math.log(run.values["model.lr"] / ideal))
+            error += run.values["data.pixels"] == "unit"
+            run.record("finished", metrics={"val_error": error, "test_error": -error})
+        tuning, final = search.so_far()
+    assert [run.values["model.lr"] for run in tuning[6:]] == further
+    assert final.values == {"data.pixels": "centered", "model.lr": chosen}
+    assert final.steps == 250_000 and not tuning[0].config["trainer"]["limit_test_batches"]
 
 
 def test_the_smoke_budget_after_a_kill(glorot, capsys):  # noqa: F811

@@ -130,15 +130,20 @@ def _flat_share(surface: torch.Tensor) -> float:
 
 
 def _settings(saved: Saved) -> str:
+    def span(trial: str) -> str:
+        rates = [[*result["values"].values()][-1] for result in saved.tuning(trial)]
+        return f"{min(rates):g} to {max(rates):g}" if rates else "–"
+
     rows = [
         [
             trial,
             ", ".join(f"{key.rpartition('.')[2]} {v}" for key, v in result["values"].items()),
+            span(trial),
             ", ".join(saved.recorded(trial, "findings")),
         ]
         for trial, result in saved.results.items()
     ]
-    table = _markdown(["Trial", "Settings", "The monitor told of"], rows)
+    table = _markdown(["Trial", "Settings", "Tried", "The monitor told of"], rows)
     return f"## Chosen on validation\n\n{table}"
 
 

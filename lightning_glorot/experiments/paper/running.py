@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import cached_property
 from importlib.util import find_spec
 from itertools import chain, pairwise
 from math import prod
@@ -15,12 +14,11 @@ import torch
 
 from lightning_glorot.datamodules.images import default_source
 from lightning_glorot.errors import one_of
-from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, FINITE, Trial, trials
+from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, FINITE, trials
 from lightning_glorot.experiments.paper.saved import INDEX, INDEX_VERSION
+from lightning_glorot.experiments.paper.search import Search
 from lightning_glorot.sweeps.local import cores
-from lightning_glorot.sweeps.results import choose, settings_of
 from lightning_glorot.sweeps.runs import Run, write_text
-from lightning_glorot.sweeps.spec import Sweep
 from lightning_glorot.sweeps.sweep import complete
 
 _SECONDS_IN_THE_TRAINER = 2e-3
@@ -35,7 +33,6 @@ class Plan:
         if not find_spec("sklearn"):
             del self._trials[f"{FINITE}/SVM"]
             self._left_out["the SVM"] = "install the extra `svm`"
-        self._tried: set[str] = set()
 
     def cost(self, jobs: int | None) -> str:
         runs, updates, seconds, per_weight = 0, 0, 0.0, _seconds_a_weight()
@@ -50,9 +47,9 @@ class Plan:
             seconds += steps * (_SECONDS_IN_THE_TRAINER + weights * per_weight)
         hours, jobs = (seconds + 2 * runs) / 3600, jobs or cores()
         lines = [
-            f"The {self._name} budget: at least {runs:,} runs and {updates:,} updates. From the start, that "
-            f"is about {hours:,.2f} hours on one core like this, or {hours / jobs:,.2f} on {jobs}, "
-            "and the SVM's time."
+            f"The {self._name} budget: at least {runs:,} runs and {updates:,} updates. From the "
+            f"start, that is about {hours:,.2f} hours on one core like this, or "
+            f"{hours / jobs:,.2f} on {jobs}, and the SVM's time."
         ]
         return "\n".join(
             lines + [f"Left out: {name}; {why}." for name, why in self._left_out.items()]
@@ -60,51 +57,19 @@ class Plan:
 
     def run(self, jobs: int | None, slurm: Mapping[str, Any] | None) -> None:
         """Each round runs what the results so far call for, the long runs first."""
+        searches = {name: Search(t, self._budget, self._out) for name, t in self._trials.items()}
+        tried: set[str] = set()  # A run that crashes waits for the study's next start.
         while True:
-            tuning = {name: self._tuning(name) for name in self._trials}
-            finals = {name: run for name in tuning if (run := self._final(name, tuning[name]))}
+            found = {name: search.so_far(tried) for name, search in searches.items()}
+            tuning = {name: runs for name, (runs, _) in found.items()}
+            finals = {name: final for name, (_, final) in found.items() if final}
             self._write_index(tuning, finals)
             runs = chain(finals.values(), *tuning.values())
-            if not (waiting := [run for run in runs if not self._has_ended(run)]):
+            if not (waiting := [r for r in runs if not (r.name in tried or r.is_settled())]):
                 return
-            print(f"Settings are chosen for {len(finals)} of {len(tuning)} trials", flush=True)
+            print(f"Settings are chosen for {len(finals)} of {len(tuning)} trials.", flush=True)
             complete(waiting, jobs, 1, slurm)
-            self._tried.update(run.name for run in waiting)
-
-    def _tuning(self, name: str) -> list[Run]:
-        """The trial's grid, and one rate further for as long as the best lies at an end."""
-        trial, runs = self._trials[name], self._grids[name]
-        *_, key = trial.grid
-        for _ in range(self._budget.further):
-            best, tried = self._best(runs), [run.values[key] for run in runs]
-            if best is None or min(tried) < best[key] < max(tried):
-                break
-            rate = best[key] * (3 if best[key] == max(tried) else 1 / 3)
-            runs = [*runs, self._run(trial, best | {key: float(f"{rate:.2g}")}, trial.tuning_steps)]
-        return runs
-
-    def _final(self, name: str, tuning: list[Run]) -> Run | None:
-        trial, best = self._trials[name], self._best(tuning)
-        return None if best is None else self._run(trial, best, trial.steps)
-
-    def _best(self, runs: list[Run]) -> dict[str, Any] | None:
-        """The settings with the least validation error, once all have run."""
-        best = choose(settings_of(runs), "val_error") if all(map(self._has_ended, runs)) else None
-        return best.values if best else None
-
-    def _has_ended(self, run: Run) -> bool:
-        """A run that crashes is tried once each time that the study starts."""
-        return run.name in self._tried or run.is_settled()
-
-    @cached_property
-    def _grids(self) -> dict[str, list[Run]]:
-        return {name: self._runs(t, t.grid, t.tuning_steps) for name, t in self._trials.items()}
-
-    def _run(self, trial: Trial, values: dict[str, Any], steps: int) -> Run:
-        return self._runs(trial, {key: [value] for key, value in values.items()}, steps)[0]
-
-    def _runs(self, trial: Trial, grid: dict[str, list[Any]], steps: int) -> list[Run]:
-        return Sweep(grid).runs(trial.config(steps, self._budget.evaluated), self._out)
+            tried.update(run.name for run in waiting)
 
     def _write_index(self, tuning: dict[str, list[Run]], finals: dict[str, Run]) -> None:
         index = {

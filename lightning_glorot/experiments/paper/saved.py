@@ -20,6 +20,8 @@ class Saved:
         self.budget: dict[str, Any] = index["budget"]
         self.left_out: dict[str, str] = index["left_out"]
         self.trials: list[str] = list(index["tuning"])
+        self._tuning: dict[str, list[str]] = index["tuning"]
+        self._folder = folder
         found = ((name, read_result(folder, run)) for name, run in index["final"].items())
         self.results: dict[str, Result] = {name: result for name, result in found if result}
 
@@ -27,6 +29,10 @@ class Saved:
         """The test error in percent."""
         error = self.results.get(trial, {}).get("metrics", {}).get("test_error")
         return None if error is None else 100 * error
+
+    def tuning(self, trial: str) -> list[Result]:
+        """The runs that chose the trial's settings."""
+        return list(filter(None, (read_result(self._folder, run) for run in self._tuning[trial])))
 
     def recorded(self, trial: str, key: str) -> Any:
         """What ``Watch`` wrote down; empty if the trial has not run."""
