@@ -19,11 +19,12 @@ from torch.utils.data import DataLoader
 
 import lightning_glorot as lg
 from lightning_glorot.experiments import SVM, PretrainedMLP, ScaledRatesMLP, cost_surface, mcnemar
-from lightning_glorot.experiments.paper.protocol import BUDGETS, trials
+from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, trials
+from lightning_glorot.experiments.paper.report import table_beside_the_papers
 from lightning_glorot.experiments.paper.saved import Saved
 from lightning_glorot.experiments.paper.search import Search
 from lightning_glorot.experiments.paper.watch import unpack
-from tests.helpers import FIXTURES, environment, make_trainer
+from tests.helpers import FIXTURES, ROOT, environment, make_trainer
 from tests.slurm import wait_until
 from tests.test_cli import glorot  # noqa: F401
 
@@ -157,6 +158,15 @@ def test_a_version_1_study_is_redrawn_without_training_and_marks_the_table(gloro
     table = Path("study/table1.md").read_text()
     assert "| Tanh | – | 87.00 | – | – |" in table and "| Tanh N | – | **60.50** | – | – |" in table
     assert len([*Path("study").glob("*.png")]) == 12 and not Path("study/work").exists()
+
+
+def test_the_published_results_are_those_that_the_protocol_chooses_and_the_page_has_them():
+    folder, budget = ROOT / "docs/reproduction", BUDGETS["laptop"]
+    saved, known = Saved(folder), trials(budget, list(DATA))
+    assert saved.results
+    for name, result in saved.results.items():
+        assert Search(known[name], budget, folder).so_far()[1].name == result["run"]
+    assert table_beside_the_papers(saved) in folder.with_suffix(".md").read_text()
 
 
 def test_the_papers_budget_says_its_cost(glorot, capsys):  # noqa: F811

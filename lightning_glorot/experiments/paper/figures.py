@@ -134,9 +134,11 @@ def _finish(axis: Any, title: str, xlabel: str, ylabel: str, **options: Any) -> 
     if axis.get_xscale() == "linear":
         axis.ticklabel_format(axis="x", scilimits=(-2, 4))
         axis.locator_params("x", nbins=6)
-    if axis.has_data():
-        axis.legend(fontsize=7)
+    if axis.has_data():  # Below, since the lines leave no corner free.
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
+        axis.legend(fontsize=8, ncols=3, **below)
     else:
+        axis.axis("off")
         axis.text(0.5, 0.5, "not run", ha="center", transform=axis.transAxes)
 
 

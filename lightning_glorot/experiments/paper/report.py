@@ -34,7 +34,8 @@ def write(folder: Path) -> str:
     for number, (title, draw) in enumerate(FIGURES.items(), 1):
         draw(saved).savefig(folder / (name := f"figure_{number:02}.png"))
         pictures.append(f"### {number}. {title}\n\n![{title}]({name})")
-    sections = [_head(saved), _beside(saved), _others(saved), _settings(saved), "## Figures"]
+    beside = f"## Test error in %, with the paper's in brackets\n\n{table_beside_the_papers(saved)}"
+    sections = [_head(saved), beside, _others(saved), _settings(saved), "## Figures"]
     write_text(folder / "report.md", "\n\n".join([*sections, *pictures]) + "\n")
     return f"{table}\n\nThe report is {folder / 'report.md'}."
 
@@ -78,13 +79,13 @@ def _head(saved: Saved) -> str:
     return "\n".join(lines)
 
 
-def _beside(saved: Saved) -> str:
+def table_beside_the_papers(saved: Saved) -> str:
     rows = [
         [row, *(f"{_marked(saved, d, row)} ({p:.2f})" for d, p in zip(DATA, paper, strict=True))]
         for row, paper in _PAPER.items()
     ]
     rows.append([MENDED, _error(saved, f"Shapeset/{MENDED}"), *[""] * (len(DATA) - 1)])
-    return f"## Test error in %, with the paper's in brackets\n\n{_markdown(['', *DATA], rows)}"
+    return _markdown(["", *DATA], rows)
 
 
 def _others(saved: Saved) -> str:
