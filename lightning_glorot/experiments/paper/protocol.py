@@ -59,7 +59,9 @@ BUDGETS = {
         1000, (_FULL,) * 2, (_FULL,) * 2, 1000, _FULL, _FULL, (0.03, 0.1, 0.3, 1, 3), _BOTH, 100_000
     ),
 }
-_MIDDLE_RATE = {"tanh": 0.01, "softsign": 0.03, "sigmoid": 0.1}
+# The standard sigmoid is slow to leave chance, and until it does all rates look alike. So its
+# grid lies where it leaves soonest, and its runs that choose are of the longer kind.
+_MIDDLE_RATE = {"tanh": 0.01, "softsign": 0.03, "sigmoid": 1.0}
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ def trials(budget: Budget, data_sets: list[str]) -> dict[str, Trial]:
     for data in data_sets:
         steps, tuning = (n[data != "Shapeset"] for n in (budget.steps, budget.tuning_steps))
         for row in ROWS:
-            found[f"{data}/{row}"] = _network(budget, data, five, steps, tuning, *ROWS[row])
+            choosing = max(budget.tuning_steps) if row == "Sigmoid" else tuning
+            found[f"{data}/{row}"] = _network(budget, data, five, steps, choosing, *ROWS[row])
     found[f"Shapeset/{MENDED}"] = _network(
         budget, "Shapeset", five, budget.steps[0], budget.tuning_steps[0], "sigmoid", "auto", 0.01
     )
