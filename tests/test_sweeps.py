@@ -213,10 +213,10 @@ def test_slurm_gives_the_results_of_a_local_sweep_and_finds_its_jobs_again(gloro
             first.kill()
         python(*COMMAND, "--slurm", **variables)
     assert Path("steps-Fragile").read_text().split() == list(map(str, range(64)))
-    fine = names()[0]
-    assert Path("sweep/work", fine, "job").read_text() == "1_0"
     glorot("sweep", "sweep.yaml", "--out=local")
     assert outcomes("sweep") == outcomes("local")
+    (fine,) = (name for name, (status, *_) in outcomes("sweep").items() if status == "finished")
+    assert Path("sweep/work", fine, "job").read_text() == "1_0"
 
 
 def test_a_runs_name_follows_its_config_and_not_its_spelling():
