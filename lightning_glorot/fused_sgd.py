@@ -18,6 +18,7 @@ from lightning_glorot.errors import InputError
 from lightning_glorot.private import thin_product
 
 Factors = list[tuple[Tensor, Tensor]]
+_LARGE = 2**18  # With fewer weights than this, a call of oneDNN costs more than it saves.
 
 
 class FusedLinear(nn.Linear):
@@ -37,6 +38,8 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, factors: Factors) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.factors = factors
+        if weight.numel() < _LARGE:
+            return nn.functional.linear(x, weight, bias)
         return torch.add(thin_product(weight, x).T, bias, out=x.new_empty(len(x), len(bias)))
 
     @staticmethod
@@ -46,12 +49,8 @@ class _Deferred(torch.autograd.Function):
         wants_input, wants_weight = ctx.needs_input_grad[:2]
         if wants_weight:
             ctx.factors.append((gradient, x))
-        return (
-            thin_product(gradient, weight.T) if wants_input else None,
-            None,
-            gradient.sum(0),
-            None,
-        )
+        product = nn.functional.linear if weight.numel() < _LARGE else thin_product
+        return product(gradient, weight.T) if wants_input else None, None, gradient.sum(0), None
 
 
 class FusedSGD(torch.optim.SGD):

@@ -24,7 +24,8 @@ DATA = lg.ShapesetDataModule()
 
 def fit(*callbacks, fused=True, ckpt_path=None, kind=Scheduled, **options):
     seed_everything(0, verbose=False)
-    model = kind(1024, 9, [40, 30, 20], torch.nn.PReLU(), lr=0.05, fused_sgd=fused)
+    widths = [40, 520, 520]  # Small and large layers take different products.
+    model = kind(1024, 9, widths, torch.nn.PReLU(), lr=0.05, fused_sgd=fused)
     model.linears[1].weight.requires_grad_(False)
     trainer = make_trainer(*callbacks, **{"max_steps": 12, "limit_val_batches": 0, **options})
     trainer.fit(model, DATA, ckpt_path=ckpt_path)
