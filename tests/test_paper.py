@@ -129,6 +129,14 @@ def test_the_search_goes_past_an_end_of_the_grid_and_ignores_the_test_error(idea
     assert final.steps == 250_000 and not tuning[0].config["trainer"]["limit_test_batches"]
 
 
+def test_where_all_settings_are_at_chance_the_search_takes_the_middle_rate_on_centred_pixels():
+    budget = BUDGETS["laptop"]
+    search = Search(trials(budget, ["CIFAR-10"])["CIFAR-10/Sigmoid"], budget, Path("study"))
+    for run in search.so_far()[0]:
+        run.record("finished", metrics={"val_error": 0.9})
+    assert search.so_far()[1].values == {"data.pixels": "centered", "model.lr": 1.0}
+
+
 def test_the_smoke_budget_after_a_kill(glorot, capsys):  # noqa: F811
     args = ["reproduce", "glorot", "--budget", "smoke", "--out", "study"]
     with subprocess.Popen(

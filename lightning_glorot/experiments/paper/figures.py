@@ -114,8 +114,10 @@ def errors(saved: Saved, groups: Sequence[str]) -> Figure:
                 steps, error = np.array(curve).T
                 axis.plot(10 * steps, 100 * error, label=trial.partition("/")[2])
         title = f"Shapeset, width {saved.budget['side_width']}" if group == SIDE else group
-        if group == "MNIST" and axis.lines:
-            axis.set_ylim(0, min(100, *(3 * line.get_ydata().min() for line in axis.lines)))
+        if group == "MNIST":  # Its errors run from 90% down to under 2%.
+            axis.set_yscale("log")
+            axis.yaxis.set_major_formatter("{x:g}")
+            axis.set_yticks([2, 5, 10, 20, 50])
         _finish(axis, title, "examples seen", "test error, %")
     return figure
 

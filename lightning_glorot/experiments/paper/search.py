@@ -24,7 +24,8 @@ class Search:
         trial, tuning = self._trial, list(self._grid)
         *_, key = trial.grid
         while all(run.name in given_up or run.is_settled() for run in tuning):
-            if not (best := choose(settings_of(tuning), "val_error")):
+            middle_first = sorted(tuning, key=self._axes_off_the_middle)
+            if not (best := choose(settings_of(middle_first), "val_error")):
                 break
             point = {name: [value] for name, value in best.values.items()}
             rate, tried = best.values[key], [run.values[key] for run in tuning]
@@ -34,6 +35,11 @@ class Search:
             further = rate * 3 if rate == max(tried) else rate / 3
             tuning += self._runs(point | {key: [float(f"{further:.2g}")]}, trial.tuning_steps)
         return tuning, None
+
+    def _axes_off_the_middle(self, run: Run) -> int:
+        """Breaks ties. Runs that are still at chance all tie, and the middle is the best guess."""
+        grid = self._trial.grid
+        return sum(run.values[name] != axis[len(axis) // 2] for name, axis in grid.items())
 
     def _runs(self, grid: dict[str, list[Any]], steps: int) -> list[Run]:
         return Sweep(grid).runs(self._trial.config(steps, self._budget.evaluated), self._out)
