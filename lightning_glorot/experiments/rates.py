@@ -1,6 +1,6 @@
 """A learning rate for each parameter, from the Hessian's diagonal or the gradient's variance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,19 +55,24 @@ class ScaledRatesMLP(MLP):
                 inputs += [activation(outputs[-1].clone())] if activation else []
         p = outputs[-1].detach().softmax(1)
 
-        def moment(residual: Tensor, power: int) -> Tensor:
+        def deltas(residual: Tensor) -> Sequence[Tensor]:
+            return torch.autograd.grad(outputs[-1], outputs, residual, retain_graph=True)
+
+        def moment(powered_deltas: Iterable[Tensor], power: int) -> Tensor:
             """One example's weight gradient is δ·xᵀ, so a power of it is the product of theirs."""
-            deltas = torch.autograd.grad(outputs[-1], outputs, residual, retain_graph=True)
-            pairs = ((d**power, x.detach() ** power) for d, x in zip(deltas, inputs, strict=True))
+            pairs = zip(powered_deltas, (x.detach() ** power for x in inputs), strict=True)
             parts = [part for d, x in pairs for part in ((d.T @ x).flatten(), d.sum(0))]
             return torch.cat(parts) / len(images)
 
         if self.rates == "variance":
-            residual = p - F.one_hot(labels, self.num_classes)
-            return (moment(residual, 2) - moment(residual, 1) ** 2).clamp_(min=0)
+            found = deltas(p - F.one_hot(labels, self.num_classes))
+            return (moment((d**2 for d in found), 2) - moment(found, 1) ** 2).clamp_(min=0)
         # The softmax's own Hessian is the sum over c of p_c·(p − e_c)(p − e_c)ᵀ.
-        classes = enumerate(torch.eye(self.num_classes).to(p))
-        return sum((moment(p[:, [c]].sqrt() * (p - e), 2) for c, e in classes), p.new_zeros(()))
+        squares = [torch.zeros_like(output) for output in outputs]
+        for c, e in enumerate(torch.eye(self.num_classes).to(p)):
+            for square, d in zip(squares, deltas(p[:, [c]].sqrt() * (p - e)), strict=True):
+                square += d**2
+        return moment(squares, 2)
 
     @override
     def on_train_batch_start(self, batch: Sequence[Tensor], batch_idx: int) -> None:
