@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from lightning_glorot.measure.snapshot import Snapshot as Snapshot
     from lightning_glorot.models.mlp import MLP as MLP
     from lightning_glorot.monitoring.watch import watch as watch
+    from lightning_glorot.training.learning_rate import find_learning_rate as find_learning_rate
 
 _MODULE_OF = {
     "CIFAR10DataModule": "datamodules.cifar10",
@@ -59,6 +60,7 @@ _MODULE_OF = {
     "Snapshot": "measure.snapshot",
     "VarianceScaling": "initialization.strategies",
     "diagnose": "diagnosis.diagnose",
+    "find_learning_rate": "training.learning_rate",
     "initialize": "initialization.initialize",
     "probe": "measure.probe",
     "probe_jacobians": "measure.jacobians",

@@ -18,15 +18,30 @@ def network(on_device):
     return (move_module(net), tuple(map(to_device, batch))) if on_device else (net, batch)
 
 
-def live(net, batch):
-    """One measured step, and 48 that are not."""
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    with lg.watch(net, optimizer, every_n_steps=100, strict=True) as monitor:
-        for _ in range(49):
+def live(net, batch, steps=20):
+    """One measured step, and then others. Returns the waits, and the operations of each step."""
+    optimizer, counts = torch.optim.SGD(net.parameters(), lr=0.1), []
+    with lg.watch(net, optimizer, every_n_steps=1000, strict=True) as monitor:
+        for _ in range(steps):
+            before = OPERATIONS.total()
             monitor.observe(loss := F.cross_entropy(net(batch[0]), batch[1]))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            counts.append(OPERATIONS.total() - before)
+        return dict(HOST_WAITS), counts
+
+
+def cost_of_the_record():
+    """Over 200 steps that are not measured: the waits, and the most operations added to one."""
+    net, (_, batch) = move_module(designs.stack(8, nn.Tanh, width=32)), network(on_device=True)
+    HOST_WAITS.clear()
+    waits, counts = live(net, batch, 201)
+    before = OPERATIONS.total()
+    F.cross_entropy(net(batch[0]), batch[1]).backward()
+    torch.optim.SGD(net.parameters(), lr=0.1).step()
+    alone = OPERATIONS.total() - before
+    return {"waits": sum(waits.values()) - 1, "operations": max(counts[2:]) - alone}
 
 
 def next_token(net, batch):
@@ -38,16 +53,17 @@ def next_token(net, batch):
 
 
 def late_nan():
-    """The NaN comes at step 20, and the first check that waits for the device at step 49."""
+    """The NaN comes at step 23, and the record is next read at step 40."""
     net, (x, y) = network(on_device=True)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
     with lg.watch(net, optimizer, every_n_steps=100, strict=True) as monitor:
-        for step in range(50):
-            monitor.observe(loss := F.cross_entropy(net(x / float(step != 20)), y))
+        for step in range(42):
+            loss = F.cross_entropy(net(x), y) / float(step != 23)
+            monitor.observe(loss)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-    return monitor.findings[-1].to_dict()
+        return monitor.findings[-1].to_dict()
 
 
 def results(on_device):
@@ -67,8 +83,8 @@ def results(on_device):
 def waits(work):
     net, batch = network(on_device=True)
     HOST_WAITS.clear()
-    work(net, batch)
-    return dict(HOST_WAITS)
+    result = work(net, batch)
+    return result[0] if work is live else dict(HOST_WAITS)
 
 
 if __name__ == "__main__":
@@ -76,7 +92,7 @@ if __name__ == "__main__":
     report["waits"] = {
         work.__name__: waits(work) for work in (lg.diagnose, lg.probe, live, next_token)
     }
-    report["late_nan"] = late_nan()
+    report["late_nan"], report["record"] = late_nan(), cost_of_the_record()
     report["float64"] = sorted(FLOAT64_USES)
     report["qr"] = [str(operation) for operation in OPERATIONS if "_qr" in str(operation)]
     print(json.dumps(report))

@@ -11,7 +11,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(monitoring.default_monitor, monitoring.every_step, monitoring.one_tensor),
-        *(monitoring.idle, monitoring.memory, monitoring.scaling, monitoring.diagnosis),
+        *(monitoring.record, monitoring.memory, monitoring.scaling, monitoring.diagnosis),
         *(throughput.updates, throughput.products, throughput.shapeset, throughput.epochs),
         *(throughput.imports, peers.peers),
     )

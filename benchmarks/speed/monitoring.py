@@ -34,12 +34,14 @@ def default_monitor() -> Iterator[str]:
         )
 
 
-def idle() -> Iterator[str]:
-    """On a model so small that microseconds show."""
-    tiny = partial(mlp, hidden_sizes=[8])
-    (watched, alone), _ = fit_in_turns([tiny(GlorotMonitor(10**9)), tiny()], 10_000, 100)
-    low, middle, high = np.percentile((watched - alone)[1:] * 1e4, [25, 50, 75])
-    yield f"A step that is not measured: {middle:.0f} µs more ({low:.0f} to {high:.0f})"
+def record() -> Iterator[str]:
+    """The steps between measurements, with every read of the record."""
+    for name, build in MODELS.items():
+        (watched, alone), _ = fit_in_turns([build(GlorotMonitor(10**9)), build()], 1000, 20)
+        watched, alone = watched[1:-1], alone[1:-1]
+        extra, step = np.median(watched - alone) / 20, np.median(alone) / 20
+        cost = f"{extra * 1e6:.0f} µs more, {ratio(watched, alone, 3)}"
+        yield f"{name}, {step * 1e3:.1f} ms a step: {cost}"
 
 
 class ByHand(Callback):

@@ -23,6 +23,11 @@ def logs_this_step(trainer: Any) -> bool:
     return bool(interval) and (logger_step(trainer) + 1) % interval == 0
 
 
+def is_accumulating(trainer: Any) -> bool:
+    """Whether more batches follow before this step's update."""
+    return trainer.fit_loop._should_accumulate()
+
+
 def batches_consumed(trainer: Any) -> int:
     """How many batches have been trained on. Prefetched ones do not count."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed

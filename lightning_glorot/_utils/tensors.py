@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -152,3 +153,13 @@ def evenly_spaced(items: Sequence[Leaf], most: int) -> list[Leaf]:
     if len(items) <= most:
         return list(items)
     return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
+
+
+def to_host(vectors: Sequence[Tensor]) -> Iterator[np.ndarray]:
+    """The vectors as arrays, in one transfer for each device."""
+    pieces = {}
+    for device in {vector.device for vector in vectors}:
+        there = [vector for vector in vectors if vector.device == device]
+        ends = np.cumsum([len(vector) for vector in there])
+        pieces[device] = iter(np.split(torch.cat(there).cpu().numpy(), ends))
+    return (next(pieces[vector.device]) for vector in vectors)

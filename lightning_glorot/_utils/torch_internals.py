@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
@@ -57,6 +57,41 @@ def hidden_from_modes() -> Iterator[None]:
     """Hide our arithmetic from function modes and dispatch modes."""
     with torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
+
+
+class unobserved:
+    """Turns off autograd and function modes. It runs at every step, so it is no generator."""
+
+    def __enter__(self) -> None:
+        self._had_gradients, self._guard = torch.is_grad_enabled(), torch._C.DisableTorchFunction()
+        self._guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        self._guard.__exit__(*exception)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The 2-norm of each, in one operation, and in float32 unless some are in float64."""
+    is_wide = any(tensor.dtype is torch.float64 for tensor in tensors)
+    return list(torch._foreach_norm(tensors, 2, torch.float64 if is_wide else torch.float32))
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor. ``to_local`` would add an operation and a graph node."""
+    return tensor._local_tensor
+
+
+def live_loss_scale(scaler: Any) -> Tensor | None:
+    """The tensor that a GradScaler updates in place. It has none before its first loss."""
+    return scaler and scaler._scale
+
+
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass: act after it, and after the last steps of DDP and FSDP."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(action))
 
 
 def set_global_module_hooks(before: Any, after: Any) -> None:
@@ -215,3 +250,8 @@ def has_saved_tensor_hooks() -> bool:
 def version_of(tensor: Tensor) -> int:
     """A number that grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def forget_workers(loader: Any) -> None:
+    """A copy of a DataLoader would share its persistent workers, and reset their epoch."""
+    loader._iterator = None

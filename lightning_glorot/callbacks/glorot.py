@@ -1,5 +1,6 @@
 """The one callback that most users need."""
 
+import os
 from typing import Any, cast
 
 from typing_extensions import override
@@ -8,7 +9,6 @@ from lightning_glorot.callbacks.monitor import MonitorCallback
 from lightning_glorot.callbacks.trainer_loop import TrainerLoop
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
-from lightning_glorot.diagnosis.history import History
 from lightning_glorot.diagnosis.silencing import Ignore
 from lightning_glorot.measure.measurement import DEFAULT_MARGIN
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
@@ -19,8 +19,8 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
     """Logs the tags of ``SaturationMonitor`` and ``GradientMonitor``, and says what is wrong.
 
     Each finding is reported once, in the terminal and under ``diagnosis/<rule>`` in the Text tab.
-    Between measurements it checks for NaN: at every step on the CPU, and elsewhere every
-    ``log_every_n_steps``.
+    It also keeps a cheap record of every step, from which it explains a run that breaks midway,
+    and logs the curves under ``run/``.
 
     Args:
         every_n_steps: Measure at optimizer steps 0, n, 2n, … By default at 0, 1, 2, 4, … 512 and
@@ -39,6 +39,8 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
             such as ``{"dead_units": ["decoder.*"]}``.
         trace_non_finite: Check every step for NaN on an accelerator too, and so wait for it.
             In a loop whose step cannot be repeated, check every operation, which is much slower.
+        incident_dir: A local folder. When a run breaks, a file there gets the record around that
+            step, the batch and the weights. ``glorot diagnose FILE`` opens it.
 
     Example:
         >>> monitor = GlorotMonitor()
@@ -64,6 +66,7 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
         exact_histograms: bool = False,
         ignore: Ignore | None = None,
         trace_non_finite: bool = False,
+        incident_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         core = DiagnosingMonitor(
             type(self).__name__,
@@ -77,6 +80,7 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
             exact_histograms=exact_histograms,
             ignore=ignore,
             trace_non_finite=trace_non_finite,
+            incident_dir=incident_dir,
         )
         super().__init__(core)
         batch = "default" if probe_batch is None else type(probe_batch).__name__
@@ -91,16 +95,16 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._core.history.state_dict()
+        return self._core.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._core.history = History.from_state_dict(state_dict)
+        self._core.load_state_dict(state_dict)
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not trainer.global_step:  # A checkpoint is restored after this.
-            self._core.history = History()
+            self._core.forget_run()
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

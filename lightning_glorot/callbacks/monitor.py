@@ -14,6 +14,7 @@ from lightning_glorot._utils.ranks import combine
 from lightning_glorot.callbacks.both_lightnings import Callback
 from lightning_glorot.callbacks.spawn_results import SpawnResults
 from lightning_glorot.callbacks.trainer_loop import TrainerLoop
+from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.measure.snapshot import Snapshot
 from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.writers.writer import Writer
@@ -52,6 +53,7 @@ class MonitorCallback(Callback):
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._core.run.loop.position = BatchPosition(trainer.current_epoch, batch_idx)
         if self._core.is_due():
             self._updates_before = trainer.global_step
         self._core.on_batch_start(batch)

@@ -15,7 +15,8 @@ from lightning_glorot.monitoring.side_tasks import SharpnessTask
 class SharpnessMonitor(MonitorCallback):
     """Logs the Hessian's top eigenvalue beside the largest that the optimizer can bear.
 
-    Tags: ``sharpness/top_eigenvalue``, and for SGD ``sharpness/stability_limit``.
+    Tags: ``sharpness/top_eigenvalue``, and for SGD ``sharpness/stability_limit``. Under Adam and
+    AdamW, the same two names under ``preconditioned_sharpness/``, from the second step on.
 
     The first five arguments are those of ``GlorotMonitor``.
 

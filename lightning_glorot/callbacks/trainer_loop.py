@@ -26,6 +26,8 @@ class TrainerLoop(TrainingLoop):
         shared_writer: Finds the writer that another monitor of this Trainer has opened, if any.
     """
 
+    shows_end_of_backward = True
+
     def __init__(self, trainer: Any, shared_writer: Callable[[], Writer | None]) -> None:
         self._trainer, self._shared_writer = trainer, shared_writer
         self.model = module = trainer.lightning_module
@@ -77,17 +79,26 @@ class TrainerLoop(TrainingLoop):
         offered = getattr(self._trainer.datamodule, "probe_batch", None)
         return offered if callable(offered) else None
 
+    @property
     @override
-    def loss_factor(self) -> float | Tensor:
-        scale, batches = self.loss_scale(), self._trainer.accumulate_grad_batches
-        return batches if scale is None else batches / scale
+    def loss_divisor(self) -> int:
+        return self._trainer.accumulate_grad_batches
+
+    @property
+    @override
+    def is_loss_scaled(self) -> bool:
+        return self.scaler is not None
+
+    @override
+    def is_step_complete(self) -> bool:
+        return not lightning_internals.is_accumulating(self._trainer)
 
     @override
     def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
         return self.loss_scale() if torch_internals.unscales_by_itself(optimizer) else None
 
     @override
-    def checks_loss_now(self) -> bool:
+    def logs_this_step(self) -> bool:
         return lightning_internals.logs_this_step(self._trainer)
 
     @override

@@ -57,6 +57,7 @@ class Hooks(TorchFunctionMode):
 
     _attached: ClassVar[list["Hooks"]] = []
     _side_passes: ClassVar[int] = 0
+    _sees_functions: ClassVar[bool] = True
 
     def __init__(self, listener: Listener | None) -> None:
         super().__init__()
@@ -73,14 +74,15 @@ class Hooks(TorchFunctionMode):
         _ignore_warning_about_global_hooks()
         self._attached.append(self)
         _hook_modules(self)
-        torch_internals.push_mode(self)
+        if self._sees_functions:
+            torch_internals.push_mode(self)
 
     def detach(self) -> None:
-        torch_internals.remove_mode(self)
-        _unhook_modules(self)
-        _remove(self._tensor_handles)
         if self in self._attached:
+            torch_internals.remove_mode(self)
+            _unhook_modules(self)
             self._attached.remove(self)
+        _remove(self._tensor_handles)
         self._listener, self._deferred = None, []
 
     @classmethod
@@ -277,6 +279,24 @@ def on_node_backward(tensor: Tensor, owner: object, receive: Callable[[Any, Any]
         node.metadata[key] = True
         node.register_hook(receive)
         waiting += [parent for parent, _ in node.next_functions]
+
+
+def after_backward_of(loss: Tensor, action: Callable[[], None]) -> None:
+    """Act once a backward pass through this loss has left its gradients. It dies with the graph."""
+    if loss.grad_fn is not None:
+        loss.grad_fn.register_prehook(lambda _: torch_internals.at_end_of_backward(action))
+
+
+def on_output(
+    module: nn.Module, receive: Callable[[Sequence[Any], Mapping[str, Any], Any], None]
+) -> RemovableHandle:
+    """Pass on the arguments and the output of this module's calls. The hook is stored on it."""
+
+    def hook(called: nn.Module, *call: Any) -> None:
+        if called is module:  # DataParallel copies hooks to its replicas.
+            receive(*call)
+
+    return module.register_forward_hook(hook, with_kwargs=True)
 
 
 def own_saved_tensors() -> AbstractContextManager[Any]:

@@ -35,8 +35,7 @@ def restored_afterwards(model: nn.Module, *, unasked: bool = False) -> Iterator[
     Args:
         unasked: Whether the user did not ask for this pass. See ``SavedState``.
     """
-    if is_lazy(model):
-        raise InputError("The model has lazy modules without weights. Run one forward pass first.")
+    check_not_lazy(model)
     with ExitStack() as stack:
         stack.enter_context(Hooks.side_pass())
         with Hooks.paused():
@@ -47,9 +46,7 @@ def restored_afterwards(model: nn.Module, *, unasked: bool = False) -> Iterator[
         # cuDNN's RNNs refuse a backward pass in eval mode, and we cannot restore their dropout.
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.enter_context(without_cudnn())
-        for module in model.modules():
-            if hasattr(module, "log_dict"):
-                vars(module).update(log=_ignore, log_dict=_ignore)
+        silence_logs(model)
         try:
             yield state
         except BaseException:
@@ -91,6 +88,18 @@ def contained_backward(model: nn.Module, loss: Tensor) -> Iterator[None]:
 
 def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def check_not_lazy(model: nn.Module) -> None:
+    if is_lazy(model):
+        raise InputError("The model has lazy modules without weights. Run one forward pass first.")
+
+
+def silence_logs(model: nn.Module) -> None:
+    """Replace ``self.log``, until the model's saved state is restored."""
+    for module in model.modules():
+        if hasattr(module, "log_dict"):
+            vars(module).update(log=_ignore, log_dict=_ignore)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

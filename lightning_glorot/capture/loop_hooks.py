@@ -34,16 +34,13 @@ class LoopListener(Protocol):
 class LoopHooks(Hooks):
     """The function mode is on only between a forward pass and the next, so it changes no kernel."""
 
+    _sees_functions = False
+
     def __init__(self, model: nn.Module, listener: LoopListener) -> None:
         super().__init__(None)
         self._modules, self._loop = set(model.modules()), listener
         self._outermost: nn.Module | None = None
         self._expects_backward = False
-
-    @override
-    def attach(self) -> None:
-        super().attach()
-        torch_internals.remove_mode(self)
 
     def expect_backward(self) -> None:
         """Look out for the backward pass, and for clipping after it."""
@@ -113,6 +110,8 @@ class LoopHooks(Hooks):
 class OutermostCalls(Hooks):
     """Reports each call of a model, or of a part, from outside it. It has no function mode."""
 
+    _sees_functions = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -127,7 +126,6 @@ class OutermostCalls(Hooks):
     def attach(self) -> None:
         self._outermost = None
         super().attach()
-        torch_internals.remove_mode(self)
 
     @override
     def _enter(self, module: nn.Module, args: Sequence[Any]) -> None:
@@ -141,6 +139,30 @@ class OutermostCalls(Hooks):
         if module is self._outermost and self._is_active():
             self._outermost = None
             self._after()
+
+
+class NextInputs(Hooks):
+    """Passes on the first tensors that the model, or a part, is given in its next training pass."""
+
+    _sees_functions = False
+
+    def __init__(self, model: nn.Module, receive: Callable[[Sequence[Any]], None]) -> None:
+        super().__init__(None)
+        self._modules, self._receive = set(model.modules()), receive
+
+    @override
+    def attach(self) -> None:
+        if self not in self._attached:
+            super().attach()
+
+    @override
+    def _enter(self, module: nn.Module, args: Sequence[Any]) -> None:
+        if module in self._modules and self._is_active() and not self.in_side_pass():
+            if not torch.is_grad_enabled():  # It would slow every call of a validation.
+                self.detach()
+            elif any(True for _ in tensors_in(args)):
+                self.detach()
+                self._receive(args)
 
 
 @contextmanager

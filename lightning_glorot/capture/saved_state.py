@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from enum import Enum
 from inspect import getmembers, ismemberdescriptor
 from pathlib import Path
@@ -49,18 +49,19 @@ class SavedState:
         parameters: Each parameter's stand-in.
     """
 
-    def __init__(self, model: nn.Module, *, unasked: bool) -> None:
+    def __init__(self, model: Any, *, unasked: bool) -> None:
         self.parameters: dict[Tensor, Tensor] = {}
         self._model, self._unasked = model, unasked
         self._undo, self._writes = ExitStack(), CopyOnWrite()
         self._visited: dict[int, tuple[Any, Any]] = {}  # Holding each value keeps its id unique.
-        self._model_packages = {_package(type(m)) for m in model.modules()} - _FRAMEWORKS
+        modules = model.modules() if isinstance(model, nn.Module) else ()
+        self._model_packages = {_package(type(module)) for module in modules} - _FRAMEWORKS
 
     def __enter__(self) -> "SavedState":
         with self._undo:
             self._undo.callback(self._writes.restore)
             self._visit(self._model)
-            self._undo.enter_context(self._writes)
+            self._undo.enter_context(self._guard())
             self._undo = self._undo.pop_all()
         return self
 
@@ -68,6 +69,10 @@ class SavedState:
         with Hooks.paused():
             self._undo.close()
         self._visited.clear()
+
+    def _guard(self) -> AbstractContextManager[Any]:
+        """What watches the operations inside."""
+        return self._writes
 
     def _visit(self, value: Any) -> Any:
         """Save what the value holds, and return what the pass is to use in its place."""

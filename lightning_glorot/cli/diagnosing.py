@@ -58,6 +58,15 @@ class _SilentMonitor(GlorotMonitor):
     loop_class = _SilentLoop
 
 
+def load_weights(model: LightningModule, checkpoint: str) -> None:
+    try:
+        stored = torch.load(checkpoint, "cpu", weights_only=True)
+        model.on_load_checkpoint(stored)
+        model.load_state_dict(stored.get("state_dict", stored), model.strict_loading)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot load {checkpoint} into the model: {error}") from error
+
+
 class _OneStep(Callback):
     """Loads the weights, if there are any, and stops the fit at its first diagnosis."""
 
@@ -66,14 +75,8 @@ class _OneStep(Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._checkpoint:
-            return
-        try:
-            stored = torch.load(self._checkpoint, "cpu", weights_only=True)
-            pl_module.on_load_checkpoint(stored)
-            pl_module.load_state_dict(stored.get("state_dict", stored), pl_module.strict_loading)
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"Cannot load {self._checkpoint} into the model: {error}") from error
+        if self._checkpoint:
+            load_weights(pl_module, self._checkpoint)
 
     @override
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -13,7 +13,8 @@ COMMANDS = {
     "fit": "Train a model, with a monitor that says what is wrong.",
     "validate": "Run a model on its validation set.",
     "test": "Run a model on its test set.",
-    "diagnose": "Say why a model won't train, from one step.",
+    "diagnose": "Say why a model won't train, from one step or an incident file.",
+    "find-lr": "Suggest a learning rate, from a few short trials.",
     "sweep": "Run a config over a grid of values, and choose by validation.",
     "reproduce": "Run the experiments of a paper, and draw its figures.",
     "demo": "Train a deep tanh network under two initializations.",
@@ -48,7 +49,7 @@ def main() -> None:
         if mistake is None or os.environ.get("GLOROT_DEBUG"):
             raise
         message = f"glorot: error: {mistake}"
-        if sys.argv[1:2] != ["diagnose"]:
+        if sys.argv[1] not in ("diagnose", "find-lr"):
             sys.exit(message)
         print(message, file=sys.stderr)
         sys.exit(2)  # There, 1 means a fault in the model.

@@ -8,6 +8,7 @@ from lightning_glorot.diagnosis.remedies import NewLearningRate, NewWeights, Rem
 
 # When training has harmed a healthy network, the remedy divides the learning rate by this.
 _SLOWDOWN = 10
+_SEARCH = "find_learning_rate searches for the best value."
 _ADVISED = "advised_learning_rate"
 
 
@@ -23,6 +24,13 @@ def for_run(evidence: Evidence, finding: Finding, can_take_batch: bool) -> Findi
         if _ADVISED not in history.series:
             history.remember(_ADVISED, evidence.step, remedy.value)
         remedy = NewLearningRate(history.series[_ADVISED][0][1], remedy.comment)
+    if finding.rule == "learning_rate" and isinstance(remedy, Remedy):
+        comment = f"{remedy.comment} {_SEARCH}".strip()
+        remedy = (
+            NewLearningRate(remedy.value, comment)
+            if isinstance(remedy, NewLearningRate)
+            else Remedy(comment=comment)
+        )
     return replace(finding, remedy=remedy)
 
 

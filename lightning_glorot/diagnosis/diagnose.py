@@ -18,8 +18,8 @@ from lightning_glorot.diagnosis.verdict import conclude, run_checks
 from lightning_glorot.measure.measurement import Measurement, MeasurementOptions
 from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.measure.rank_results import assemble
-from lightning_glorot.measure.run_record import Training
 from lightning_glorot.measure.side_pass import prepare
+from lightning_glorot.measure.training import Training
 
 
 def diagnose(

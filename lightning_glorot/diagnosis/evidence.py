@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin
+from lightning_glorot.diagnosis.excursions import LASTING_SCORE, SUSPICIOUS_SCORE, Excursion, Signal
 from lightning_glorot.diagnosis.history import History
+from lightning_glorot.diagnosis.timeline import Timeline
 from lightning_glorot.measure.collectors.collector import Collector, Result
 from lightning_glorot.measure.collectors.graph import GraphCollector, LayerGraph, LayerPosition
 from lightning_glorot.measure.collectors.loss import Loss, LossCollector
@@ -38,7 +40,10 @@ class Evidence:
         learning_rate: The largest of the optimizers' groups, during a run.
         was_scaled: Whether the loss was multiplied after we saw it, as by a scaler that we missed.
         traced_origin: Where a NaN or an inf in this very pass came from, if it was traced.
-        new_symptoms: For a check of the updates: the rules that now warn, and did not at the start.
+        new_symptoms: For a check of the updates or the record: the rules that now warn, and did
+            not at the start.
+        timeline: The per-step record of all ranks. It is empty outside a run.
+        has_run_ended: Whether no more steps will come.
     """
 
     snapshot: Snapshot
@@ -49,6 +54,9 @@ class Evidence:
     was_scaled: bool = False
     traced_origin: NonFiniteOrigin | None = None
     new_symptoms: frozenset[str] = frozenset()
+    timeline: Timeline = field(default_factory=Timeline)
+    world_size: int = 1
+    has_run_ended: bool = False
 
     @classmethod
     def of(cls, snapshot: Snapshot, ranks: Sequence[RankResults]) -> "Evidence":
@@ -126,6 +134,19 @@ class Evidence:
     def since(self, value: Callable[..., Any], name: str = "") -> int | None:
         """The first step at which a tracked value was known."""
         return self.history.since(value.__name__, name)
+
+    def lasting(self, signal: Signal) -> Excursion | None:
+        """The signal's excursion, unless it still deserves time to recover."""
+        timeline = self.timeline
+        if (excursion := timeline.current(signal)) is None:
+            return None
+        if timeline.current(Signal.NON_FINITE):
+            return excursion if excursion.is_far_out else None
+        if self.new_symptoms - self.history.reported.keys():
+            return excursion if excursion.score >= SUSPICIOUS_SCORE else None
+        is_time = any(other.has_lasted(timeline.step) for other in timeline.all_current())
+        is_time |= self.has_run_ended and signal is Signal.LOSS
+        return excursion if is_time and excursion.score >= LASTING_SCORE else None
 
     @cached_property
     def zero_weights_with_gradient(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_glorot._utils.errors import check_version
 from lightning_glorot.diagnosis.findings import Finding, finding_from_dict
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 _LATEST_KEPT = 15
 _RENAMED_SINCE_VERSION_1 = {
     "start": "layers_at_start",
@@ -32,6 +32,10 @@ class History:
             The second is −1 once any update was of a usual size, or the learning rate has moved.
         series: For each value that a rule tracks, its first and its latest pairs of step and value.
         validations: How many validation batches have been judged.
+        breaks: The onsets of the findings that came from the per-step record and still stand.
+        absent: For a reported fault that is no longer found: since when, and by how many
+            measurements.
+        cleared: The reported faults that have gone, so that each is news if it comes back.
     """
 
     measurements: int = 0
@@ -45,6 +49,18 @@ class History:
     tiny_updates: int = 0
     series: dict[str, list[list[float]]] = field(default_factory=dict)
     validations: int = 0
+    breaks: list[int] = field(default_factory=list)
+    absent: dict[str, list[int]] = field(default_factory=dict)
+    cleared: list[str] = field(default_factory=list)
+
+    def is_standing(self, rule: str) -> bool:
+        """Whether the user has been warned of this fault, and it has not cleared since."""
+        return self.reported.get(rule, "info") != "info" and rule not in self.cleared
+
+    def standing(self) -> list[Finding]:
+        """The latest warning or error of each such fault."""
+        warned = {f.rule: f for f in self.findings if f.severity != "info"}
+        return [finding for rule, finding in warned.items() if self.is_standing(rule)]
 
     def remember(self, key: str, step: int, values: float | Mapping[str, float] | None) -> None:
         """Add to a series, or to several by name. What is not a finite number is left out."""

@@ -26,6 +26,7 @@ class Phase(Enum):
     CAUSE = auto()  # It shows a cause itself, so it comes before all symptoms.
     SYMPTOM = auto()  # It reads one measurement.
     CHANGE = auto()  # It compares with the run's first measurement, and precedes other symptoms.
+    BREAK = auto()  # It reads the per-step record, and comes between the causes and the symptoms.
     UPDATE = auto()  # It explains the symptoms, unless the model had them before the first step.
     VALIDATION = auto()  # It gets a Validation and the History, when a validation batch has run.
 

@@ -1,17 +1,20 @@
-"""The diagnosis at each measurement of a run, and which of its findings are new."""
+"""The diagnosis at each measurement of a run."""
 
 import copy
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_glorot.diagnosis import advice, outcome
+from lightning_glorot.diagnosis import advice, outcome, reporting
 from lightning_glorot.diagnosis.evidence import Evidence, rms
+from lightning_glorot.diagnosis.excursions import SUSPICIOUS_SCORE
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.diagnosis.history import History
+from lightning_glorot.diagnosis.position import batch_at, in_words
 from lightning_glorot.diagnosis.rule import TRACKED, Phase
 from lightning_glorot.diagnosis.rules import RULES
 from lightning_glorot.diagnosis.silencing import Silencer
-from lightning_glorot.diagnosis.verdict import conclude, explains, run_checks
+from lightning_glorot.diagnosis.verdict import conclude, run_checks
+from lightning_glorot.measure.collectors.attention import AttentionCollector
 from lightning_glorot.measure.validation import Validation
 from lightning_glorot.statistics.catalog import LAYER_STATISTICS
 
@@ -21,6 +24,7 @@ class Progress(NamedTuple):
     new_findings: list[Finding]
     history: History
     needs_more_batches: bool
+    curves: dict[str, float]
 
 
 def track(evidence: Evidence, silencer: Silencer, can_take_batch: bool) -> Progress:
@@ -31,6 +35,7 @@ def track(evidence: Evidence, silencer: Silencer, can_take_batch: bool) -> Progr
     """
     history = copy.deepcopy(evidence.history)
     evidence, is_first = replace(evidence, history=history), not history.measurements
+    reporting.clear_recovered(history, evidence.timeline)
     for value in TRACKED:
         history.remember(value.__name__, evidence.step, value(evidence))
     causes, symptoms = (run_checks(phase, evidence) for phase in (Phase.CAUSE, Phase.SYMPTOM))
@@ -40,29 +45,53 @@ def track(evidence: Evidence, silencer: Silencer, can_take_batch: bool) -> Progr
         symptoms = _with_changes_first(evidence, symptoms)
     history.measurements += 1
     harm = {f.rule for f in symptoms if f.severity != "info"} - {*history.rules_at_start}
-    of_updates = run_checks(Phase.UPDATE, replace(evidence, new_symptoms=frozenset(harm)))
+    with_harm = replace(evidence, new_symptoms=frozenset(harm))
+    of_updates, (standing, fresh) = run_checks(Phase.UPDATE, with_harm), _of_the_record(with_harm)
+    breaks = [*standing, *fresh]
     if history.rules_at_start or "non_finite" in harm:
         last = [finding for finding in symptoms if finding.rule == "no_progress"]
-        found = [*causes, *(f for f in symptoms if f not in last), *of_updates, *last]
+        found = [*causes, *breaks, *(f for f in symptoms if f not in last), *of_updates, *last]
     else:
-        found = [*causes, *of_updates, *symptoms]
+        found = [*causes, *breaks, *of_updates, *symptoms]
     from_validation = [f for f in history.findings if RULES[f.rule].checks[Phase.VALIDATION]]
+    onset = _onset(with_harm, breaks)
     found = [
-        _with_step(advice.for_run(evidence, finding, can_take_batch), history, evidence.step)
+        finding
+        if finding in standing
+        else _dated(evidence, advice.for_run(evidence, finding, can_take_batch), onset)
         for finding in found
     ]
     diagnosis = conclude(evidence, [*from_validation, *found], silencer)
-    new = _report_new(diagnosis.findings, history, with_consequences=is_first)
+    new = reporting.select_new(diagnosis.findings, history, with_consequences=is_first)
+    reporting.note_breaks(history, new, breaks)
+    reporting.clear_absent(history, diagnosis, evidence.step)
     wants_more = diagnosis.healthy and outcome.needs_more_batches(
-        evidence, bool(diagnosis.findings)
+        evidence, any(finding.rule != "divergence" for finding in diagnosis.findings)
     )
-    return Progress(diagnosis, new, history, wants_more)
+    return Progress(diagnosis, new, history, wants_more, _curves(evidence))
+
+
+def track_end(evidence: Evidence, silencer: Silencer) -> tuple[list[Finding], History]:
+    """What the record shows of the steps after the last measurement, whose evidence this is."""
+    history = copy.deepcopy(evidence.history)
+    evidence = replace(evidence, history=history, has_run_ended=True)
+    reporting.clear_recovered(history, evidence.timeline)
+    standing, fresh = _of_the_record(evidence)
+    breaks = [
+        *standing,
+        *(_dated(evidence, advice.for_run(evidence, f, False), None) for f in fresh),
+    ]
+    found = conclude(evidence, breaks, silencer).findings
+    new = reporting.select_new(found, history)
+    reporting.note_breaks(history, new, breaks)
+    return new, history
 
 
 def track_validation(validation: Validation, history: History, silencer: Silencer) -> list[Finding]:
     """The new findings of a validation batch. They are added to the history."""
     found = silencer.filter(run_checks(Phase.VALIDATION, validation, history))
-    return _report_new([_with_step(f, history, validation.step) for f in found], history)
+    dated = [replace(f, step=validation.step if f.step is None else f.step) for f in found]
+    return reporting.select_new(dated, history)
 
 
 def _remember_start(evidence: Evidence, found: list[Finding]) -> None:
@@ -89,33 +118,40 @@ def _with_changes_first(evidence: Evidence, found: list[Finding]) -> list[Findin
     return sorted(found, key=lambda finding: finding.rule != "non_finite")
 
 
-def _with_step(finding: Finding, history: History, step: int) -> Finding:
-    """A fault that has been reported keeps the step that it had then."""
-    reported = (part for root in history.findings for part in (root, *root.consequences))
-    steps = [f.step for f in reported if (f.rule, f.severity) == (finding.rule, finding.severity)]
-    return replace(finding, step=next(n for n in (*steps, finding.step, step) if n is not None))
+def _of_the_record(evidence: Evidence) -> tuple[list[Finding], list[Finding]]:
+    """The breaks that still stand, since their steps may have left the record, and any new ones."""
+    history, found = evidence.history, run_checks(Phase.BREAK, evidence)
+    reporting.clear_superseded(history, found)
+    standing = (f for f in history.standing() if f.step in history.breaks)
+    return [replace(f, consequences=()) for f in standing if f.rule != "non_finite"], found
 
 
-def _report_new(
-    findings: list[Finding], history: History, with_consequences: bool = False
-) -> list[Finding]:
-    new = []
-    for finding in findings:
-        if _is_new(finding, history):
-            new.append(finding)
-            shown = [finding, *finding.consequences] if with_consequences else [finding]
-            history.reported |= {part.rule: finding.severity for part in shown}
-    history.findings += new
-    return new
+def _dated(evidence: Evidence, finding: Finding, onset: int | None) -> Finding:
+    """Give a finding its step and its batch. ``onset`` is where the record shows a break."""
+    if (earlier := reporting.step_when_reported(evidence.history, finding)) is not None:
+        return replace(finding, step=earlier)
+    is_dated = finding.step or finding.rule == "non_finite" or finding.severity == "info"
+    step = next(
+        n for n in (None if is_dated else onset, finding.step, evidence.step) if n is not None
+    )
+    starts = [excursion.start for excursion in evidence.timeline.all_current()]
+    is_of_a_batch = finding.step or step in (onset, *starts)
+    batch = batch_at(evidence.timeline, step, evidence.world_size) if is_of_a_batch else {}
+    message = in_words(batch) + finding.message
+    return replace(finding, step=step, message=message, values=finding.values | batch)
 
 
-def _is_new(finding: Finding, history: History) -> bool:
-    """A rule is reported once, and once more if it was only information the first time.
+def _onset(evidence: Evidence, of_the_record: list[Finding]) -> int | None:
+    standing = evidence.history.breaks
+    steps = [f.step for f in of_the_record if f.severity != "info" and f.step not in standing]
+    moved = [e.onset for e in evidence.timeline.all_current() if e.score >= SUSPICIOUS_SCORE]
+    return min(filter(None, steps or moved), default=None)
 
-    What follows from a fault that the user already knows of is no news, unless it is a NaN.
-    """
-    reported = history.reported.get(finding.rule)
-    known = [earlier for earlier in history.findings if earlier.severity != "info"]
-    if finding.rule != "non_finite" and any(explains(earlier, finding) for earlier in known):
-        return False
-    return reported is None or (reported == "info" and finding.severity != "info")
+
+def _curves(evidence: Evidence) -> dict[str, float]:
+    if not (modules := evidence[AttentionCollector].values()):
+        return {}
+    return {
+        "attention/largest_logit": max(module.largest_logit for module in modules),
+        "attention/lowest_entropy": min(module.entropy for module in modules),
+    }

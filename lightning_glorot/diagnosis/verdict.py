@@ -45,13 +45,18 @@ def explains(cause: Finding, effect: Finding) -> bool:
     """Mere information is never the cause of a warning or an error."""
     if cause.severity == "info" and effect.severity != "info":
         return False
+    is_earlier = 0 < (cause.step or 0) < (effect.step or 0)
+    if effect.rule == "non_finite" and is_earlier:  # What makes a run unstable can end in a NaN.
+        return RULES[cause.rule].can_cause(RULES["divergence"]) or cause.rule == "divergence"
     return effect.rule == "no_progress" or RULES[cause.rule].can_cause(RULES[effect.rule])
 
 
 def _weighed(evidence: Evidence, finding: Finding) -> Finding:
     """A forecast that the model will not train is refuted once it has, unless it was reported."""
     history = evidence.history
-    if not RULES[finding.rule].is_forecast or history.reported.get(finding.rule, "info") != "info":
+    if not RULES[finding.rule].is_forecast or history.is_standing(finding.rule):
+        return finding
+    if finding.step:  # It has seen the harm begin, or the values grow.
         return finding
     # Training saturates many healthy networks a little, and that harms only if the loss shows it.
     came_with_training = history.measurements > 1 and finding.severity == "warning"

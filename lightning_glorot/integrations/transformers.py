@@ -1,14 +1,20 @@
 """The monitor for the Trainer of Hugging Face transformers."""
 
-import math
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import default_logdir
+from transformers.trainer_utils import has_length
 from typing_extensions import Unpack, override
 
-from lightning_glorot.diagnosis.history import History
+from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.tensors import tensors_in
+from lightning_glorot.capture.hooks import Hooks, on_output
+from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
 from lightning_glorot.monitoring.interface import MonitorOptions, MonitorResults
 from lightning_glorot.monitoring.plain_loop import PlainLoop
@@ -45,18 +51,42 @@ class GlorotCallback(TrainerCallback, MonitorResults):
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._watcher: Watcher | None = None
         self._monitor = DiagnosingMonitor(**options)
+        self._hook: RemovableHandle | None = None
+        self._position = BatchPosition()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher:  # The Trainer has no event for a run that ends in an exception.
+            self._remove_hook()
             self._watcher.__exit__(RuntimeError)
         stored = state.stateful_callbacks.get(_STATE_KEY)
-        self._monitor.history = History.from_state_dict(stored) if stored else History()
+        self._monitor.forget_run()
+        if stored:
+            self._monitor.load_state_dict(stored)
         log_dir = self._log_dir or f"{_trainers_log_dir(args)}/glorot"
         loop = PlainLoop(
             kwargs["model"], kwargs["optimizer"], None, log_dir, args.gradient_accumulation_steps
         )
         loop.steps_done, loop.planned_steps = state.global_step, state.max_steps
+        loop.shows_every_loss = False
         self._watcher = Watcher(self._monitor, loop, expects_observe=False).__enter__()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A resumed run starts in the middle of its epoch."""
+        (epoch, share), loader = divmod(state.epoch or 0, 1), kwargs["train_dataloader"]
+        batches_done = round(share * len(loader)) if has_length(loader) else 0
+        self._position = BatchPosition(int(epoch), batches_done)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Callbacks do not get the loss, so a hook takes it from the model's output."""
+        if self._watcher and self._monitor.run.may_hook_often and not args.torch_compile:
+            self._hook = on_output(self._monitor.run.loop.model, self._on_output)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._next_batch()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._remove_hook()
+        self._next_batch()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher and self._watcher.should_stop:
@@ -67,13 +97,6 @@ class GlorotCallback(TrainerCallback, MonitorResults):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._store_history(state)
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Callbacks do not get the loss, so the logged values stand in for a check of it."""
-        logged = (float(kwargs["logs"].get(name) or 0) for name in ("loss", "grad_norm"))
-        if self._watcher and not all(map(math.isfinite, logged)):
-            self._monitor.request_measurement()
-            self._watcher.restart_step()
-
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher:
@@ -83,9 +106,26 @@ class GlorotCallback(TrainerCallback, MonitorResults):
     def _updated_core(self) -> DiagnosingMonitor:
         return self._monitor
 
+    @torch_internals.never_compiled
+    def _on_output(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        if self._watcher and torch.is_grad_enabled() and not Hooks.in_side_pass():
+            loss = next(
+                tensors_in(output.get("loss") if isinstance(output, Mapping) else output), None
+            )
+            is_loss = loss is not None and loss.ndim == 0
+            self._watcher.record(loss if is_loss else None, dict(kwargs) or args, self._position)
+
+    def _next_batch(self) -> None:
+        self._position = self._position._replace(batch_idx=self._position.batch_idx + 1)
+
+    def _remove_hook(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook:
+            hook.remove()
+
     def _store_history(self, state: Any) -> None:
         """The Trainer writes its state into each checkpoint, and reads it back to resume."""
-        state.stateful_callbacks[_STATE_KEY] = self._monitor.history.state_dict()
+        state.stateful_callbacks[_STATE_KEY] = self._monitor.state_dict()
 
 
 def _trainers_log_dir(args: Any) -> str:

@@ -18,9 +18,9 @@ from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.parameter_recorder import ParameterRecorder
 from lightning_glorot.measure.rank_results import BackwardPass, LossKind, RankResults
 from lightning_glorot.measure.recorder import LayerRecorder, final_state_of
-from lightning_glorot.measure.run_record import Training
 from lightning_glorot.measure.side_pass import SidePass
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
+from lightning_glorot.measure.training import Training
 from lightning_glorot.statistics.statistic import Reads
 
 DEFAULT_MARGIN = 0.025

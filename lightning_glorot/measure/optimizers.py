@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_glorot._utils.errors import InputError
 
@@ -38,6 +38,18 @@ class OptimizerSettings:
     maximizes: bool
     lost_epsilon: float | None
     narrow_dtype: str | None
+
+
+class AdamPreconditioner(NamedTuple):
+    """Adam is momentum with a step of its own for each weight (Cohen et al., 2022).
+
+    Attributes:
+        scales: The root of each weight's step, in units of the largest learning rate.
+        stability_limit: For the Hessian between those scales: 2(1 + β₁)/((1 − β₁)·lr).
+    """
+
+    scales: dict[Tensor, Tensor]
+    stability_limit: float
 
 
 @dataclass(frozen=True)
@@ -115,6 +127,35 @@ class OptimizerView:
             is_known = lr * push > 0 and not group["maximize"]
             limits.add(2 * (1 + beta) / (lr * push) - group["weight_decay"] if is_known else None)
         return limits.pop() if len(limits) == 1 else None
+
+    @property
+    def adam(self) -> AdamPreconditioner | None:
+        """``None`` unless this is one Adam or AdamW that has stepped, with one β₁."""
+        if [type(optimizer) in (Adam, AdamW) for optimizer in self.optimizers] != [True]:
+            return None
+        state, lr, scales = self.optimizers[0].state, self.learning_rate, {}
+        betas = {float(group["betas"][0]) for group in self.groups}
+        if not lr or len(betas) > 1 or any(group["maximize"] for group in self.groups):
+            return None
+        for group in self.groups:
+            first, second = map(float, group["betas"])
+            for parameter in (p for p in group["params"] if state.get(p)):
+                own = state[parameter]
+                squares, steps = own.get("max_exp_avg_sq", own["exp_avg_sq"]), float(own["step"])
+                size = (squares.float() / (1 - second**steps)).sqrt() + group["eps"]
+                scales[parameter] = (float(group["lr"]) / lr / (1 - first**steps) / size).sqrt()
+        limit = 2 * (1 + first) / ((1 - first) * lr)
+        return AdamPreconditioner(scales, limit) if scales else None
+
+    @property
+    def momenta(self) -> list[dict[str, Any]]:
+        """For each group, the settings besides the learning rate that a scheduler may change."""
+        return [{key: g[key] for key in ("momentum", "betas") if key in g} for g in self.groups]
+
+    def set_rates(self, rates: Sequence[float], momenta: Sequence[dict[str, Any]]) -> None:
+        for group, lr, others in zip(self.groups, rates, momenta, strict=True):
+            is_tensor = isinstance(group["lr"], Tensor)
+            group.update(others, lr=torch.full_like(group["lr"], lr) if is_tensor else lr)
 
     @contextmanager
     def learning_rates_restored(self) -> Iterator[None]:

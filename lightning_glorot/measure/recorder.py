@@ -11,8 +11,8 @@ from lightning_glorot.capture.hooks import Call, own_saved_tensors
 from lightning_glorot.capture.layer_finder import Elementwise, LayerCall, LayerFinder
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.measure.collectors.collector import Collector
-from lightning_glorot.measure.run_record import Training
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
+from lightning_glorot.measure.training import Training
 from lightning_glorot.statistics.statistic import Reads
 
 # Slopes are computed this many values at a time, which bounds the scratch memory.

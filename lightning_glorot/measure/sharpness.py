@@ -1,6 +1,6 @@
 """The top eigenvalue of the loss's Hessian, which bounds the stable learning rate."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,21 +54,36 @@ def sharpness(
 
 
 def measure_sharpness(
-    model: nn.Module, selection: Selection | None, side: SidePass, steps: int, tolerance: float
+    model: nn.Module,
+    selection: Selection | None,
+    side: SidePass,
+    steps: int,
+    tolerance: float,
+    scales: Mapping[Tensor, Tensor] | None = None,
 ) -> float:
+    """With ``scales`` by parameter, it is the top eigenvalue of scales · Hessian · scales."""
+    real = list(model.parameters())
     with isolated_pass(model), differentiable_kernels():
         batch = widen(model, side.make_batch())
         chosen = selection.parameters(model) if selection else set(model.parameters())
-        parameters = [p for p in model.parameters() if p.requires_grad and p in chosen]
+        pairs = zip(model.parameters(), real, strict=True)
+        originals = {p: original for p, original in pairs if p.requires_grad and p in chosen}
+        parameters = list(originals)
         loss = scalar_loss(model, batch, side.loss_fn)
         if not parameters or loss is None or not loss.requires_grad:
             raise InputError("Sharpness needs a loss that depends on some trainable parameter.")
         gradient = _flat_gradient(loss, parameters, None)
+        scale: Tensor | float = 1
+        if scales is not None:
+            parts = [
+                scales[o] if o in scales else torch.zeros_like(p) for p, o in originals.items()
+            ]
+            scale = torch.cat([part.flatten() for part in parts]).to(gradient)
 
         def hessian_times(rows: Tensor) -> Tensor:
             if not gradient.requires_grad:  # The loss is linear.
                 return torch.zeros_like(rows)
-            return _flat_gradient(gradient, parameters, rows[0])[None]
+            return (scale * _flat_gradient(gradient, parameters, scale * rows[0]))[None]
 
         start = torch.randn(1, len(gradient), generator=torch.Generator().manual_seed(0))
         return float(lanczos(hessian_times, start.to(gradient), steps, tolerance)[0][0, -1])

@@ -9,6 +9,10 @@ from lightning_glorot.theory.spectrum import Spectrum
 
 # The histograms of a training pass. NaN and inf are counted in each.
 HISTOGRAMS = ("activations", "backprop_gradients", "weights", "weight_gradients")
+_OF_THE_WHOLE = (
+    *("jacobian", "sharpness", "stability_limit"),
+    *("preconditioned_sharpness", "preconditioned_stability_limit"),
+)
 _COLUMNS = ("kind", *(name for name, statistic in LAYER_STATISTICS.items() if statistic.in_table))
 
 
@@ -24,6 +28,7 @@ class Snapshot:
         stability_limit: The sharpness past which the optimizer diverges, where that is known.
         not_measured: One sentence for each thing that could not be observed.
         step: The logger's step, or ``None`` outside a run.
+        preconditioned_sharpness, preconditioned_stability_limit: Those two as Adam feels them.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 2))
@@ -38,13 +43,15 @@ class Snapshot:
     stability_limit: float | None = None
     not_measured: tuple[NotMeasured, ...] = ()
     step: int | None = None
+    preconditioned_sharpness: float | None = None
+    preconditioned_stability_limit: float | None = None
 
     def __str__(self) -> str:
         layers = self.layers.items()
         columns = [c for c in _COLUMNS if any(getattr(s, c) is not None for _, s in layers)]
         rows = [[name, *(getattr(stats, c) for c in columns)] for name, stats in layers]
         lines = [table(["layer", *columns], rows)] if rows else []
-        for name in ("jacobian", "sharpness", "stability_limit"):
+        for name in _OF_THE_WHOLE:
             if (value := getattr(self, name)) is not None:
                 lines.append(f"{name}: {value}")
         return "\n".join([*lines, *caveats(self).values()])

@@ -10,13 +10,14 @@ from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin
 from lightning_glorot.diagnosis.evidence import Evidence
 from lightning_glorot.diagnosis.history import History
 from lightning_glorot.diagnosis.silencing import Silencer
+from lightning_glorot.diagnosis.timeline import Timeline
 from lightning_glorot.diagnosis.tracking import Progress, track
 from lightning_glorot.measure.collectors.run import RunCollector
 from lightning_glorot.measure.measurement import MeasurementOptions
 from lightning_glorot.measure.rank_results import LossKind, RankResults
-from lightning_glorot.measure.run_record import RunRecord, Training
 from lightning_glorot.measure.side_pass import SidePass
 from lightning_glorot.measure.snapshot import Snapshot
+from lightning_glorot.measure.training import RunState, Training
 from lightning_glorot.monitoring.statistics_task import StatisticsTask
 from lightning_glorot.monitoring.task import RunContext
 
@@ -24,26 +25,31 @@ from lightning_glorot.monitoring.task import RunContext
 class DiagnosisTask(StatisticsTask):
     """
     Args:
-        history: It is asked only at the end, since a validation may add to it first.
-        may_wait: Whether to leave a step unjudged if it was skipped or not fully seen. The result
-            is then a bare Snapshot.
+        memory: Gives the history and the timeline. It is asked only at the end, since a
+            validation and this step itself add to them first.
+        may_wait: Whether to leave a step unjudged if it was skipped, not fully seen or a spike.
+            The result is then a bare Snapshot.
+
+    Attributes:
+        evidence: What the rules were given, on rank 0.
     """
 
     def __init__(
         self,
         run: RunContext,
         options: MeasurementOptions,
-        record: RunRecord,
-        history: Callable[[], History],
+        state: RunState,
+        memory: Callable[[], tuple[History, Timeline]],
         silencer: Silencer,
         may_wait: bool,
     ) -> None:
         loop = run.loop
         training = Training(
-            loop.optimizers, record, loop.planned_steps, loop.loss_scale(), loop.optimizer_source
+            loop.optimizers, state, loop.planned_steps, loop.loss_scale(), loop.optimizer_source
         )
         super().__init__(run, options, training)
-        self._history, self._silencer, self._may_wait = history, silencer, may_wait
+        self._memory, self._silencer, self._may_wait = memory, silencer, may_wait
+        self.evidence: Evidence | None = None
         self._step, self._learning_rate = loop.step, loop.optimizers.learning_rate
 
     def trace(self, side: SidePass | None) -> NonFiniteOrigin | None:
@@ -53,23 +59,31 @@ class DiagnosisTask(StatisticsTask):
 
     @override
     def assemble(self, shares: list[RankResults]) -> Progress | Snapshot:
-        loop, history = self.run.loop, self._history()
+        loop, (history, timeline) = self.run.loop, self._memory()
         snapshot = replace(super().assemble(shares), step=self._step)
-        evidence = replace(
-            Evidence.of(snapshot, shares), history=history, learning_rate=self._learning_rate
-        )
+        evidence = Evidence.of(snapshot, shares)
+        run = evidence.run.with_record(timeline.rows)
         if loop.may_skip_steps and evidence.loss.is_finite:  # The NaN was that of a skipped step.
-            run = replace(evidence.run, non_finite=None)
-            evidence = replace(evidence, collected={**evidence.collected, RunCollector: run})
+            run = replace(run, non_finite=None)
+        evidence = replace(
+            evidence,
+            collected={**evidence.collected, RunCollector: run},
+            history=history,
+            learning_rate=self._learning_rate,
+            timeline=timeline,
+            world_size=loop.world_size,
+        )
         loss_kind = max(share.backward.loss_kind for share in shares)
         was_skipped = loss_kind is not LossKind.USUAL or (
             loop.may_skip_steps and not evidence.loss.is_finite
         )
         is_incomplete = was_skipped or any(note.is_temporary for note in snapshot.not_measured)
+        is_incomplete |= timeline.is_in_new_spike() and evidence.loss.is_finite
         is_urgent = evidence.run.non_finite is not None and not loop.may_skip_steps
         if self._may_wait and is_incomplete and not is_urgent:
             return snapshot
         if loss_kind is LossKind.CONSTANT and history.measurements:
             evidence = replace(evidence, without_gradient=[])  # Other steps have had gradients.
+        self.evidence = evidence
         can_run = hasattr(loop.model, "training_step") or "model" in evidence.graph.entry_points
         return track(evidence, self._silencer, can_run and can_repeat_training_step(loop.model))

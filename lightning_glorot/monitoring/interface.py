@@ -1,5 +1,6 @@
 """The options and the results that ``GlorotMonitor``, ``watch`` and ``GlorotCallback`` share."""
 
+import os
 from abc import ABC, abstractmethod
 from typing import Any, TypedDict
 
@@ -24,6 +25,7 @@ class MonitorOptions(TypedDict, total=False):
     exact_histograms: bool
     ignore: Ignore | None
     trace_non_finite: bool
+    incident_dir: str | os.PathLike[str] | None
 
 
 class MonitorResults(ABC):

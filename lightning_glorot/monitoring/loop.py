@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.optimizers import OptimizerView
+from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.measure.side_pass import copy_for
 from lightning_glorot.writers.writer import Writer
 
@@ -22,9 +23,12 @@ class TrainingLoop(ABC):
         model: The user's module, without wrappers such as DDP.
         can_repeat_step: Whether the model has a ``training_step`` that only computes a loss.
         has_one_backward: Whether every rank makes just one backward pass for each batch.
+        shows_every_loss: Whether ``on_loss`` comes at every step, and not only at measured ones.
+        shows_end_of_backward: Whether ``after_backward`` comes right after each backward pass.
         flattens_parameters: Whether the weights are kept in flat buffers, as under FSDP1.
         optimizer_source: Where the user's code makes the optimizers, if the loop knows that.
         planned_steps: The length of the run, likewise.
+        position: Where the current batch stands in the data.
     """
 
     model: nn.Module
@@ -32,9 +36,12 @@ class TrainingLoop(ABC):
     world_size: int
     can_repeat_step = False
     has_one_backward = True
+    shows_every_loss = True
+    shows_end_of_backward = False
     flattens_parameters = False
     optimizer_source: str | None = None
     planned_steps: int | None = None
+    position = BatchPosition()
 
     @property
     @abstractmethod
@@ -50,17 +57,19 @@ class TrainingLoop(ABC):
     def scaler(self) -> Any:
         """The loop's GradScaler, or ``None``."""
 
+    @property
     @abstractmethod
-    def loss_factor(self) -> float | Tensor:
-        """What undoes the scaling and dividing that the loop did before it showed us the loss."""
+    def loss_divisor(self) -> int:
+        """What the loop has divided the loss by, for accumulation, before it showed it to us."""
+
+    @property
+    @abstractmethod
+    def is_loss_scaled(self) -> bool:
+        """Whether it has also multiplied it by the loss scale."""
 
     @abstractmethod
     def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
         """The loss scale that is still in the gradients, just before this optimizer's step."""
-
-    @abstractmethod
-    def checks_loss_now(self) -> bool:
-        """Whether this is a step at which it is worth waiting for the device to read the loss."""
 
     @abstractmethod
     def open_writer(self) -> Writer: ...
@@ -88,6 +97,19 @@ class TrainingLoop(ABC):
     def default_probe_batch(self) -> Callable[[], Any] | None:
         """What makes a probe batch, if a side pass is allowed and the user has given none."""
         return None
+
+    def is_step_complete(self) -> bool:
+        """At the end of a batch: whether it was the last of its step."""
+        return True
+
+    def logs_this_step(self) -> bool:
+        """Whether the user has asked for logs at this step, and so expects the ranks to meet."""
+        return False
+
+    def loss_factor(self) -> float | Tensor:
+        """What undoes that dividing and scaling."""
+        scale = self.loss_scale() if self.is_loss_scaled else None
+        return self.loss_divisor if scale is None else self.loss_divisor / scale
 
     def loss_scale(self) -> Tensor | None:
         """The GradScaler's factor, on the device: ``get_scale`` would wait for it."""

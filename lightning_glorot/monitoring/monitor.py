@@ -180,22 +180,37 @@ class Monitor:
                 self.detach_hooks()
         return _Failure(describe(self._error))
 
-    def _conclude(self, task: Task, step: int) -> None:
+    def _combine(self, share: Any, function: Callable[[list[Any]], Any]) -> Any:
+        """``combine``, which gives a ``_Failure`` to all ranks if any of them has had one."""
+
         def assemble(shares: Sequence[Any]) -> Any:
             failures = [share for share in shares if isinstance(share, _Failure)]
-            return failures[0] if failures else self._attempt(task.assemble, list(shares))
+            return failures[0] if failures else self._attempt(function, list(shares))
 
+        return combine(share, assemble)
+
+    def _end(self, task: Task) -> Any:
         task.detach_hooks()
-        result = combine(self._attempt(task.end), assemble)
+        return self._attempt(task.end)
+
+    def _conclude(self, task: Task, step: int) -> None:
+        self._assemble(task, self._end(task), step)
+
+    def _assemble(self, task: Task, share: Any, step: int) -> None:
+        if (result := self._agreed(self._combine(share, task.assemble), step)) is not None:
+            self._receive(result, step)
+
+    def _agreed(self, result: Any, step: int) -> Any:
+        """The result of ``_combine``. After a failure it is ``None``, and the monitor stops."""
         error, self._error = self._error, None
         if not isinstance(result, _Failure):
-            self._receive(result, step)
-            return
+            return result
         self._is_enabled = False
         if self._strict:
             raise error or RuntimeError(f"On another rank: {result}")
         if self.run.loop.rank == 0:
             self._warn(f"stopped measuring at step {step}", result)
+        return None
 
     def _receive(self, result: Any, step: int) -> None:
         """Every rank gets what a task has assembled."""

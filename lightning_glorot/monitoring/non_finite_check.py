@@ -1,7 +1,7 @@
-"""Notices NaN and inf between measurements, and finds out where they came from."""
+"""Catches NaN and inf at their step, where that needs no wait, and finds where they came from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import release_frames
 from lightning_glorot._utils.ranks import without_collectives
-from lightning_glorot._utils.tensors import evenly_spaced, is_sharded, local_values, tensors_in
+from lightning_glorot._utils.tensors import is_sharded, local_values, tensors_in
 from lightning_glorot.capture.hooks import Hooks
 from lightning_glorot.capture.non_finite_tracer import (
     NonFiniteOrigin,
@@ -20,14 +20,11 @@ from lightning_glorot.capture.non_finite_tracer import (
     in_data,
     is_finite,
 )
-from lightning_glorot.measure.run_record import NonFiniteStep
+from lightning_glorot.measure.record.recorder import StepRecorder
 from lightning_glorot.measure.side_pass import SidePass
+from lightning_glorot.measure.training import NonFiniteStep
 from lightning_glorot.monitoring.diagnosis_task import DiagnosisTask
 from lightning_glorot.monitoring.task import RunContext
-
-# A NaN spreads back to all earlier layers, and fills whole rows of their gradients. So one column
-# of a few parameters shows it, at a small share of the cost of reading them all.
-_PARAMETERS_CHECKED, _VALUES_READ_WHOLE = 3, 4096
 
 
 class NonFiniteCheck:
@@ -36,15 +33,22 @@ class NonFiniteCheck:
     Args:
         is_thorough: The user's ``trace_non_finite``.
         make_task: Makes the measurement for a batch that is run again.
+        on_suspicion: Called when a step is not finite, before its update.
 
     Attributes:
+        may_wait: Whether it checks at all. Otherwise the per-step record shows a NaN later.
         event: A step that was not finite, once it is known whether that reached the weights.
         task: The measurement of its batch, if that was run again.
     """
 
     def __init__(
-        self, run: RunContext, is_thorough: bool, make_task: Callable[[], DiagnosisTask]
+        self,
+        run: RunContext,
+        is_thorough: bool,
+        make_task: Callable[[], DiagnosisTask],
+        on_suspicion: Callable[[], None],
     ) -> None:
+        self._on_suspicion = on_suspicion
         self._loop, self._batches, self._make_task = run.loop, run.batches.live(), make_task
         self._run, self.is_on = run, True
         self.event: NonFiniteStep | None = None
@@ -53,10 +57,9 @@ class NonFiniteCheck:
         self._batch: Any = None
         self._generator_state: Tensor | None = None
         self._tracer: NonFiniteTracer | None = None
-        self._checked: list[Tensor] = []
-        self._has_checked_gradients = self._has_updated = self._was_guarded = False
+        self._has_updated = self._was_guarded = False
         self._is_thorough, self._device = is_thorough, run.loop.device
-        self._checks_every_step = is_thorough or self._device.type == "cpu"
+        self.may_wait = is_thorough or self._device.type == "cpu"
         # Under a loss scaler the run is not lost, so the batch must not run again.
         self._can_repeat = self._batches.has_loss(run.loop) and not run.loop.may_skip_steps
         self._is_sharded = any(map(is_sharded, run.loop.model.parameters()))
@@ -67,17 +70,16 @@ class NonFiniteCheck:
 
     @property
     def is_due(self) -> bool:
-        is_free = self.is_on and not (self._suspected or self.event)
-        return is_free and (self._checks_every_step or self._loop.checks_loss_now())
+        return self.may_wait and self.is_on and not (self._suspected or self.event)
 
     def set_batch(self, batch: Any) -> None:
-        self._batch, self._has_checked_gradients = batch, False
+        self._batch = batch
         if self._can_repeat and self.is_due:  # With the same dropout masks, the NaN comes again.
             self._generator_state = _generator_of(self._device).get_state()
 
-    def choose_parameters_again(self) -> None:
-        """Some may have been unfrozen or replaced."""
-        self._checked = []
+    def take_event(self) -> tuple[NonFiniteStep | None, DiagnosisTask | None]:
+        event, task, self.event, self.task = self.event, self.task, None, None
+        return event, task
 
     def trace_this_step(self) -> None:
         """Follow a step that cannot be repeated, if that needs no wait for a device."""
@@ -94,20 +96,19 @@ class NonFiniteCheck:
             self._tracer.on_loss(loss)
         if value is not None and math.isfinite(value):
             return
-        if self.is_due and not _is_sum_finite([loss.detach()]):
+        if self.is_due and not is_finite(local_values(loss)):
             self._suspect(Stage.FORWARD)
 
-    def on_gradients(self) -> None:
-        """A backward pass has ended. Under a loss scaler, gradients may overflow."""
-        if self._has_checked_gradients or not self.is_due or self._loop.may_skip_steps:
+    def on_gradients(self, recorder: StepRecorder) -> None:
+        """The recorder has just read them. Under a loss scaler, gradients may overflow."""
+        if not self.is_due or recorder.are_gradients_finite() or self._loop.may_skip_steps:
             return
-        self._has_checked_gradients = True
-        if not _is_sum_finite([g for p in self._parameters() if (g := p.grad) is not None]):
+        gradients = (p.grad for p in self._loop.optimizers.parameters if p.grad is not None)
+        if not all(is_finite(local_values(g)) for g in gradients):  # Or only a norm overflowed.
             self._suspect(Stage.BACKWARD)
 
     def on_update(self) -> None:
-        self.on_gradients()
-        self._has_checked_gradients, self._has_updated = False, True
+        self._has_updated = True
 
     def end_batch(self) -> None:
         """After an update, it shows whether the loop has dropped or cleaned that step."""
@@ -132,13 +133,8 @@ class NonFiniteCheck:
             self._tracer = NonFiniteTracer(model)
             self._tracer.hooks.attach()
 
-    def _parameters(self) -> list[Tensor]:
-        if not self._checked:
-            trainable = [p for p in self._loop.optimizers.parameters if p.requires_grad]
-            self._checked = evenly_spaced(trainable, _PARAMETERS_CHECKED)
-        return self._checked
-
     def _suspect(self, stage: Stage) -> None:
+        self._on_suspicion()
         origin = self._tracer.origin if self._tracer else None
         is_traced = self._tracer is not None
         # A loop that has survived one NaN guards against them, so its run is not lost.
@@ -153,8 +149,6 @@ class NonFiniteCheck:
         step = self._loop.step
         with Hooks.paused():
             origin = origin or self._guess(stage)
-        if origin.stage is Stage.WEIGHTS and not self._checks_every_step:
-            is_traced = False  # It began at a step that was not checked.
         self._suspected = NonFiniteStep(step, origin, is_traced)
 
     def _same_pass(self) -> SidePass | None:
@@ -181,18 +175,6 @@ class NonFiniteCheck:
                 return NonFiniteOrigin(Stage.WEIGHTS, module=module)
         spoiled = (m for m, p in reversed(named) if p.grad is not None and not is_finite(p.grad))
         return NonFiniteOrigin(stage, module=next(spoiled, None))
-
-
-def _is_sum_finite(tensors: Iterable[Tensor]) -> bool:
-    """This waits for the device."""
-    for tensor in tensors:
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        values = tensor if is_plain and not tensor.is_complex() else local_values(tensor)
-        if values.ndim > 1 and values.numel() > _VALUES_READ_WHOLE:
-            values = values.select(1, 0)
-        if values.itemsize > 1 and not math.isfinite(values.sum(dtype=torch.float32).item()):
-            return False
-    return True
 
 
 def _generator_of(device: torch.device) -> torch.Generator:

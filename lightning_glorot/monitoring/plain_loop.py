@@ -19,8 +19,6 @@ from lightning_glorot.measure.optimizers import OptimizerView, as_list, layers_o
 from lightning_glorot.monitoring.loop import TrainingLoop
 from lightning_glorot.writers.writer import Writer
 
-_STEPS_BETWEEN_LOSS_CHECKS = 50  # This is also the default of Lightning's log_every_n_steps.
-
 
 class PlainLoop(TrainingLoop):
     """It looks through the wrappers of DDP, torch.compile, Fabric and Accelerate.
@@ -31,6 +29,7 @@ class PlainLoop(TrainingLoop):
     Attributes:
         wrappers: The outermost modules through which the loop has been seen to call the model.
         loss_is_observed: Whether the user passed us the current loss, before any scaling.
+        clips_gradients: Whether the loop has been seen to clip them before an update.
         notes: What could not be seen at this step.
     """
 
@@ -54,6 +53,7 @@ class PlainLoop(TrainingLoop):
         )
         self._log_dir, self._loss_divisor = log_dir, loss_divisor
         self.steps_done, self.should_stop, self.loss_is_observed = 0, False, False
+        self.clips_gradients = False
         self.notes: list[NotMeasured] = []
         self.remember_autocast()
 
@@ -72,21 +72,20 @@ class PlainLoop(TrainingLoop):
     def scaler(self) -> Any:
         return self._scaler
 
+    @property
     @override
-    def loss_factor(self) -> float | Tensor:
-        if self.loss_is_observed:
-            return 1
-        scale = self.loss_scale()
-        return self._loss_divisor if scale is None else self._loss_divisor / scale
+    def loss_divisor(self) -> int:
+        return 1 if self.loss_is_observed else self._loss_divisor
+
+    @property
+    @override
+    def is_loss_scaled(self) -> bool:
+        return self._scaler is not None and not self.loss_is_observed
 
     @override
     def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
         # A GradScaler sets this on a fused optimizer, which then unscales the gradients itself.
         return getattr(optimizer, "grad_scale", None)
-
-    @override
-    def checks_loss_now(self) -> bool:
-        return self.loss_is_observed and (self.step + 1) % _STEPS_BETWEEN_LOSS_CHECKS == 0
 
     @override
     def open_writer(self) -> Writer:

@@ -1,6 +1,8 @@
 """Measurements that are made entirely in a side pass, before the step."""
 
 from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from typing_extensions import override
@@ -70,11 +72,20 @@ class SharpnessTask(SideTask):
             return _not_measured("the sharpness of a sharded model")
         # The loss may hold a collective, so ranks must not stop after different numbers of steps.
         tolerance = DEFAULT_TOLERANCE if loop.world_size == 1 else 0.0
+        top = partial(
+            measure_sharpness, loop.model, self.run.selection, side, self._steps, tolerance
+        )
         try:
-            top = measure_sharpness(loop.model, self.run.selection, side, self._steps, tolerance)
+            snapshot = Snapshot(sharpness=top(), stability_limit=loop.optimizers.stability_limit)
         except NoSecondDerivative as error:
             return _not_measured(f"sharpness ({error})")
-        return Snapshot(sharpness=top, stability_limit=loop.optimizers.stability_limit)
+        if (adam := loop.optimizers.adam) is None:
+            return snapshot
+        return replace(
+            snapshot,
+            preconditioned_sharpness=top(adam.scales),
+            preconditioned_stability_limit=adam.stability_limit,
+        )
 
 
 def _not_measured(reason: str) -> Snapshot:

@@ -13,8 +13,8 @@ from lightning_glorot.measure.measurement import Measurement, MeasurementOptions
 from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.optimizers import OptimizerView, visible_gradients
 from lightning_glorot.measure.rank_results import RankResults, assemble
-from lightning_glorot.measure.run_record import Training
 from lightning_glorot.measure.snapshot import Snapshot
+from lightning_glorot.measure.training import Training
 from lightning_glorot.monitoring.task import RunContext, Task
 from lightning_glorot.statistics.statistic import Reads
 

@@ -104,6 +104,7 @@ class StepFollower:
                 }
             for tensor in tensors:
                 if optimizer := self._owners_of_gradients.get(torch_internals.memory_id(tensor)):
+                    self._loop.clips_gradients = True
                     self._measure_update(optimizer)
 
     def before_update(self, optimizer: Optimizer, *, is_last: bool) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +33,15 @@ class RunContext:
     def has_compiled(self) -> bool:
         """Whether torch.compile has made a graph during the run."""
         return torch_internals.graphs_compiled() > self.graphs_at_start
+
+    @property
+    def may_hook_often(self) -> bool:
+        """Hooks that come and go would make torch compile its graphs again."""
+        return not (self._has_compiled_modules or self.has_compiled)
+
+    @cached_property
+    def _has_compiled_modules(self) -> bool:
+        return torch_internals.is_compiled(self.loop.model)
 
 
 class Task(ABC):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_glorot._utils import torch_internals
 from lightning_glorot.capture.loop_hooks import OutermostCalls
 from lightning_glorot.measure.validation import Validation, ValidationPass
 from lightning_glorot.monitoring.task import RunContext
@@ -27,7 +26,7 @@ class ValidationFollower:
     ) -> None:
         loop = run.loop
         self._run, self._loop, self._on_validation = run, loop, on_validation
-        self._is_on = loop.rank == 0 and not torch_internals.is_compiled(loop.model)
+        self._is_on = loop.rank == 0
         self._seen, self._last_step = 0, loop.step
         self._pass: ValidationPass | None = None
         self._calls = OutermostCalls(loop.model, self._before_call, self._after_call)
@@ -61,8 +60,7 @@ class ValidationFollower:
 
     @property
     def _may_follow(self) -> bool:
-        """Hooks that come and go would make torch compile its graphs again."""
-        return self._is_on and not self._run.has_compiled
+        return self._is_on and self._run.may_hook_often
 
     def _before_call(self, module: nn.Module, args: Sequence[Any]) -> None:
         if self._pass:  # The second call shows whether the first was one of several samples.

@@ -13,9 +13,11 @@ from typing_extensions import Unpack, override
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.ranks import RollCall
+from lightning_glorot.capture.hooks import after_backward_of
+from lightning_glorot.capture.loop_hooks import NextInputs
 from lightning_glorot.capture.optimizer_hooks import around_optimizer_step, before_scaler_update
-from lightning_glorot.diagnosis.history import History
 from lightning_glorot.measure.not_measured import NotMeasured
+from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
 from lightning_glorot.monitoring.interface import MonitorOptions, MonitorResults
 from lightning_glorot.monitoring.plain_loop import PlainLoop
@@ -72,6 +74,7 @@ class Watcher(MonitorResults):
         self._expects_observe = self._expects_batch = expects_observe
         self._open: ExitStack | None = None
         self._follower: StepFollower | None = None
+        self._next_inputs = NextInputs(loop.model, monitor.record_inputs)
         self._updated: list[Optimizer] = []
         self._is_in_step = self._has_observed = self._has_updated = False
         self._has_stepped_since_scaler_update = False
@@ -82,36 +85,56 @@ class Watcher(MonitorResults):
         return self._loop.should_stop
 
     @torch_internals.never_compiled
-    def observe(self, loss: Tensor, batch: Any = None) -> None:
+    def observe(
+        self,
+        loss: Tensor,
+        batch: Any = None,
+        *,
+        epoch: int | None = None,
+        batch_idx: int | None = None,
+    ) -> None:
         """Call this once before each backward pass, and before you scale or divide the loss.
 
         Args:
             loss: A scalar.
-            batch: The batch of this loss. Only a ``loss_fn`` needs it.
+            batch: The batch of this loss. A ``loss_fn`` needs it.
+            epoch, batch_idx: With these, a finding says at which batch the run broke.
         """
         if self._open is None:
             raise InputError("Call observe inside `with watch(model, optimizer) as monitor:`.")
         if not isinstance(loss, Tensor):
             raise InputError(f"Expected the loss to be a tensor, got {type(loss).__name__}.")
-        self._loop.loss_is_observed = self._has_observed = True
+        loop = self._loop
+        loop.loss_is_observed = self._has_observed = True
+        loop.position = BatchPosition(*(-1 if n is None else int(n) for n in (epoch, batch_idx)))
         self._expects_batch = batch is not None
         if self._follower:
             self._follower.before_observed_loss(batch)
         self._monitor.set_batch(batch)
         self._monitor.on_loss(loss)
+        self._expect_backward(loss)
+        if not self._monitor.record.expects_update:
+            self._look_for_inputs()
+
+    def record(self, loss: Tensor | None, batch: Any, position: BatchPosition) -> None:
+        """For a trainer that cannot call ``observe``: this loss only goes into the record."""
+        self._loop.position = position
+        self._monitor.set_batch(batch)
+        if loss is not None:
+            self._monitor.record_loss(loss)
+            self._expect_backward(loss)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and what has been reported, as plain values that load with ``weights_only``."""
-        return {**self._monitor.history.state_dict(), "step": self._loop.step}
+        """The step, the record and what has been reported, as values fit for ``weights_only``."""
+        return {**self._monitor.state_dict(), "step": self._loop.step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume a run: the steps go on from there, and no finding is reported again."""
-        history = {name: value for name, value in state_dict.items() if name != "step"}
-        self._monitor.history = History.from_state_dict(history)
+        self._monitor.load_state_dict({k: v for k, v in state_dict.items() if k != "step"})
         self._loop.steps_done = state_dict.get("step", 0)
-        self.restart_step()
+        self._restart_step()
 
-    def restart_step(self) -> None:
+    def _restart_step(self) -> None:
         """Look again at whether the current step is to be measured."""
         if self._open is not None:
             self._stop_following()
@@ -134,6 +157,7 @@ class Watcher(MonitorResults):
                 )
             stack.callback(self._monitor.close)
             stack.callback(self._stop_following)
+            stack.callback(self._next_inputs.detach)
             self._follow_if_due()
             self._open = stack.pop_all()
         return self
@@ -162,7 +186,7 @@ class Watcher(MonitorResults):
         self._is_in_step = True
         if optimizer in self._updated:
             self._end_step(is_late=True)
-        if closure is None or self._follower is None:
+        if closure is None:
             self._before_update(optimizer)
             return closure
 
@@ -213,6 +237,16 @@ class Watcher(MonitorResults):
             self._monitor.postpone()
         self._follow_if_due()
         self._monitor.validation.look_out()
+        self._look_for_inputs()
+
+    def _look_for_inputs(self) -> None:
+        if self._has_observed and not self._expects_batch and self._monitor.run.may_hook_often:
+            self._next_inputs.attach()
+
+    def _expect_backward(self, loss: Tensor) -> None:
+        """The record is to hold the gradients from before any clipping."""
+        if self._loop.clips_gradients and self._monitor.record.expects_update:
+            after_backward_of(loss, self._monitor.record_gradients)
 
     def _follow_if_due(self) -> None:
         if self._monitor.is_due():

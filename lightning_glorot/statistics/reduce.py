@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_glorot._utils.tensors import at_least_float32, local_values
+from lightning_glorot._utils.tensors import at_least_float32, local_values, to_host
 from lightning_glorot.statistics.binning import Binning, decode
 from lightning_glorot.statistics.summary import Summary, merge
 
@@ -65,7 +65,7 @@ class SummaryBatch:
     def fetch(self) -> tuple[dict[Any, Summary], dict[Any, np.ndarray]]:
         """The summaries and the vectors, by key, in one transfer a device."""
         pieces = [piece for _, moments, rows, _ in self._tensors for piece in (moments, *rows)]
-        arrays = _to_host([*pieces, *(vector for _, vector in self._vectors)])
+        arrays = to_host([*pieces, *(vector for _, vector in self._vectors)])
         parts = defaultdict(list)
         for key, _, rows, is_bounded in self._tensors:
             summary = merge([_as_summary(row) for row in next(arrays).reshape(-1, 8).tolist()])
@@ -146,12 +146,3 @@ def _as_summary(moments: list[float]) -> Summary:
         mean=min(max(mean * unit, low), high),
         std=math.sqrt(max(variance, 0)) * unit if high > low else 0.0,
     )
-
-
-def _to_host(tensors: list[Tensor]) -> Iterator[np.ndarray]:
-    pieces = {}
-    for device in {tensor.device for tensor in tensors}:
-        there = [tensor for tensor in tensors if tensor.device == device]
-        ends = np.cumsum([len(tensor) for tensor in there])
-        pieces[device] = iter(np.split(torch.cat(there).cpu().numpy(), ends))
-    return (next(pieces[tensor.device]) for tensor in tensors)

@@ -96,7 +96,7 @@ class TrainingCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[str(self.subcommand)].trainer
         settings.callbacks = callbacks_in(settings)
-        if self.subcommand in ("fit", "diagnose"):
+        if self.subcommand in ("fit", "diagnose", "find_lr"):
             if not any(isinstance(callback, MonitorCallback) for callback in settings.callbacks):
                 settings.callbacks.append(GlorotMonitor())
             kwargs = {**_limits(settings, self._is_endless()), **kwargs}

@@ -63,6 +63,8 @@ def _of_whole_network(snapshot: Snapshot) -> dict[str, float]:
     }
     scalars["sharpness/top_eigenvalue"] = snapshot.sharpness
     scalars["sharpness/stability_limit"] = snapshot.stability_limit
+    scalars["preconditioned_sharpness/top_eigenvalue"] = snapshot.preconditioned_sharpness
+    scalars["preconditioned_sharpness/stability_limit"] = snapshot.preconditioned_stability_limit
     if whole := snapshot.jacobian:
         for field in ("mean_square", "largest", "smallest", "rank"):
             scalars[f"jacobian/{field}{_suffix(whole)}"] = getattr(whole, field)
@@ -76,7 +78,9 @@ def _suffix(jacobian: Any) -> str:
 def chart_layout(families: set[str]) -> dict[str, dict[str, list[Any]]]:
     """For TensorBoard's Custom Scalars tab: a chart for each statistic, in the picture's order."""
     ordered = sorted(STATISTICS, key=lambda name: STATISTICS[name].panel or (len(STATISTICS),))
-    names = [name for name in (*ordered, "sharpness") if name in families]
+    names = [
+        name for name in (*ordered, "sharpness", "preconditioned_sharpness") if name in families
+    ]
     return {"All layers": {name: ["Multiline", [f"^{name}/"]] for name in names}}
 
 

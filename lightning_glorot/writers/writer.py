@@ -79,6 +79,14 @@ class Writer:
         if notes:
             self.write_texts({notes_tag: "\n".join(textwrap.fill(n, 100) for n in notes)}, step)
 
+    def write_scalars(self, scalars: dict[str, float], step: int) -> None:
+        scalars = {tag: value for tag, value in scalars.items() if self._claim(tag, step)}
+        if not (scalars and self._folder):
+            return
+        for logger in self._others:
+            self._attempt(logger, partial(logger.log_metrics, _valid_for(logger, scalars), step))
+        self._write_events(lambda events: add_summary(events, step, scalars, {}, {}))
+
     def write_texts(self, texts: dict[str, str], step: int) -> None:
         """Each is indented into a code block, so that no name in it can act as Markdown."""
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import lightning_glorot as lg
 from benchmarks.programs.catalog import PROGRAMS
 from lightning_glorot.diagnosis.rules import RULES
-from lightning_glorot.measure.collectors.attention import hard_attention
+from lightning_glorot.measure.collectors.attention import attention_values
 from lightning_glorot.measure.collectors.diversity import diversity
 from scripts import make_rule_docs
 from tests import designs, zoo
@@ -150,7 +150,13 @@ def test_hard_attention_matches_torchs_own_weights(causal):
     projected = (
         F.linear(x, attention.in_proj_weight).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
     )
-    fused = hard_attention("scaled_dot_product_attention", projected, {"is_causal": causal})
+    fused, largest, entropy = attention_values(
+        "scaled_dot_product_attention", projected, {"is_causal": causal}
+    )
+    scores = projected[0] @ projected[1].mT / 8**0.5 + (mask if causal else 0)
+    assert largest.item() == pytest.approx(scores.max().item())
+    naive = -torch.xlogy(weights, weights).sum(-1)[:, :, int(causal) :].mean()
+    assert entropy.item() == pytest.approx(naive.item(), rel=1e-3)
     net = zoo.Forward(lambda m, x: m.attention(x, x, x, attn_mask=mask)[0], attention=attention)
     (finding,) = lg.diagnose(net, x).findings
     assert [fused.item(), finding.values["hard_queries"]] == pytest.approx([expected] * 2)
@@ -159,8 +165,8 @@ def test_hard_attention_matches_torchs_own_weights(causal):
 def test_attention_is_read_along_the_axis_of_its_softmax():
     scores = torch.zeros(2, 5, 3)
     scores[:, 0] = 50
-    assert hard_attention("softmax", (scores, 1), {}) == 1
-    assert hard_attention("softmax", (scores,), {"dim": 2}) == 0
+    assert attention_values("softmax", (scores, 1), {})[0] == 1
+    assert attention_values("softmax", (scores,), {"dim": 2})[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
@@ -222,7 +228,8 @@ def test_the_command(glorot, capsys):  # noqa: F811
 def test_each_rule_has_a_case_and_an_entry_in_the_docs():
     on_one_batch = {rule for _, rule, _ in FAULTS.values()}
     in_programs = {PROGRAMS[name].causes[0] for name in (*AT_ONCE, *IN_TIME)}
-    assert on_one_batch | in_programs | {"replica_drift"} == set(RULES)
+    # These two have their cases in test_watch.py and test_midway.py.
+    assert on_one_batch | in_programs | {"replica_drift", "divergence"} == set(RULES)
     assert make_rule_docs.PAGE.read_text() == make_rule_docs.page(), "Run that script."
     for rule in RULES.values():
         compile(rule.doc.example.replace("return ", ""), rule.name, "exec")

@@ -23,13 +23,17 @@ def test_a_measurement_waits_for_the_device_once(simulated, work):
     assert list(simulated["waits"][work].values()) == [1], simulated["waits"][work]
 
 
+def test_the_record_waits_once_in_20_steps_and_launches_few_operations(simulated):
+    assert simulated["record"]["waits"] == 10 and 0 < simulated["record"]["operations"] <= 15
+
+
 def test_the_device_gives_the_results_of_the_cpu(simulated):
     assert simulated["on_device"] == pytest.approx(simulated["on_cpu"], rel=1e-3)
 
 
 def test_a_nan_between_two_checks_has_its_step_and_recommends_tracing(simulated):
     finding = simulated["late_nan"]
-    assert (finding["rule"], finding["step"]) == ("non_finite", 20)
+    assert (finding["rule"], finding["step"]) == ("non_finite", 23)
     assert "trace_non_finite=True" in finding["remedy"]
 
 

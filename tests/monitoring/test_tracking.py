@@ -51,16 +51,23 @@ def test_a_finding_is_reported_once_in_both_places_and_not_again_after_a_resume(
     assert all(line[:4] == b"    " for line in event.tensor_proto.string_val[0].splitlines())
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_history_opens_whole_and_a_later_one_is_refused(version):
-    stored = json.loads((FIXTURES / f"history_v{version}.json").read_text())
-    current, monitor = json.loads((FIXTURES / "history_v2.json").read_text()), lg.GlorotMonitor()
+    stored, monitor = (
+        json.loads((FIXTURES / f"history_v{version}.json").read_text()),
+        lg.GlorotMonitor(),
+    )
+    expected = lg.GlorotMonitor().state_dict() | json.loads(
+        (FIXTURES / f"history_v{max(version, 2)}.json").read_text()
+    )
     monitor.load_state_dict(stored)
     new_in_version_2 = {"findings": [], "series": {}, "validations": 0}
-    assert monitor.state_dict() == current | (new_in_version_2 if version == 1 else {})
-    assert [finding.rule for finding in monitor.findings] == ["vanishing_gradients"] * (version - 1)
+    assert monitor.state_dict() == expected | (new_in_version_2 if version == 1 else {}) | {
+        "version": 3
+    }
+    assert [f.rule for f in monitor.findings] == ["vanishing_gradients"] * (version > 1)
     with pytest.raises(ValueError, match="Upgrade"):
-        monitor.load_state_dict({**stored, "version": 3})
+        monitor.load_state_dict({**stored, "version": 4})
 
 
 @pytest.mark.parametrize("name", ["zero_branches_and_head", "lora", "zero head", "post-norm"])

@@ -290,4 +290,10 @@ def test_faults_of_several_ranks_are_found_on_all_of_them():
             "same data": [["replica_drift", 0, None]],
             "nan": [["non_finite", 11, 5]],
             "traced nan": [["non_finite", 11, None]],  # It sees the line that spoils the batch.
+            "DistributedDataParallel": [[["input_scale", 60, 1]], True],
+            "fully_shard": [[["input_scale", 60, 1]], True],
         }
+    for folder in ("DistributedDataParallel", "fully_shard"):
+        stored = torch.load(f"{folder}/incident-step-60.pt", weights_only=True)
+        assert stored["batch"][0].mean() > 90
+        assert (stored["state_dict"] is None) == (folder == "fully_shard")

@@ -6,7 +6,9 @@ from statistics import fmean, median_low
 
 from lightning_glorot.diagnosis import outcome
 from lightning_glorot.diagnosis.advice import scaled_learning_rate
+from lightning_glorot.diagnosis.breaks import Cause, explain
 from lightning_glorot.diagnosis.evidence import Evidence, rms
+from lightning_glorot.diagnosis.excursions import Signal
 from lightning_glorot.diagnosis.outcome import first_loss
 from lightning_glorot.diagnosis.remedies import Remedy
 from lightning_glorot.diagnosis.rule import (
@@ -37,9 +39,9 @@ return [optimizer], [warm_up]  # Lightning steps it once an epoch.""",
         optimizer, before any scheduler. For a schedule, check whether it counts steps or
         epochs.""",
         limits="""A learning rate that is off by a factor of 10 or so is not reported. The printed
-        value aims at updates of a usual size, and is only a start for a search. A plain loop does
-        not say how long it will run, so there a warm-up that never ends is only info unless the
-        model learns little.""",
+        value aims at updates of a usual size, and [`find_learning_rate`](learning_rate.md) gives a
+        better one. A plain loop does not say how long it will run, so there a warm-up that never
+        ends is only info unless the model learns little.""",
     ),
     Symptom.STALLED,
     explains=(*ANY_SYMPTOM, "non_finite"),
@@ -103,10 +105,15 @@ def _loss_ran_away(evidence: Evidence) -> Fault | None:
         return None
     if len(last) < RUNAWAY_STEPS or min(last) < first or last[-1] < RUNAWAY * first:
         return None
+    rise = evidence.lasting(Signal.LOSS)
+    if (
+        found := rise and explain(evidence.timeline, rise)
+    ) and found.cause is not Cause.INSTABILITY:
+        return None
     message = f"The loss grew from {first:.3g} to {last[-1]:.3g}, and then it was not finite."
     remedy = scaled_learning_rate(evidence, 1 / RUNAWAY, "Or add a warm-up, or clip the gradients.")
     onset = max((step for step, loss in evidence.run.losses if loss <= first), default=0)
-    return _fault(evidence, message, remedy, {"loss": last[-1]}, onset)
+    return _fault(evidence, message, remedy, {"loss": last[-1]}, found.onset if found else onset)
 
 
 @tracked
@@ -152,11 +159,12 @@ def _schedule_ends_early(evidence: Evidence) -> Fault | None:
     has_stayed = evidence.step >= end + max(ENDED_FOR, end / 2)
     if not (is_early and has_stayed and _loss_share(evidence) > CONVERGED):
         return None
+    onset = next((step for step, lr in rates if step >= end and lr == 0), end)
     message = (
         f"By step {end} the learning rate had fallen from {peak:.3g} to under a hundredth of that, "
         "so training has almost stopped."
     )
-    return _fault(evidence, message, _CHECK_THE_INTERVAL, {"peak": peak}, int(end))
+    return _fault(evidence, message, _CHECK_THE_INTERVAL, {"peak": peak}, int(onset))
 
 
 @learning_rate.check(Phase.UPDATE, order=10)

@@ -1,13 +1,16 @@
 """The rule about NaN and inf."""
 
 import math
-from itertools import takewhile
+
+import numpy as np
 
 from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin, Stage
 from lightning_glorot.diagnosis.evidence import Evidence, module_of
+from lightning_glorot.diagnosis.excursions import Signal
 from lightning_glorot.diagnosis.remedies import NewWeights, Remedy
 from lightning_glorot.diagnosis.rule import ANY_SYMPTOM, Doc, Fault, Rule, tracked
 from lightning_glorot.measure.collectors.inputs import InputCollector
+from lightning_glorot.measure.record.rows import between
 
 non_finite = Rule(
     "non_finite",
@@ -26,6 +29,7 @@ non_finite = Rule(
     needs=(InputCollector,),
 )
 _CLEAN_THE_DATA = Remedy("x = x.nan_to_num(0, 0, 0)", "Better: find where the data get them.")
+_IN_THE_BATCH = "The batch holds NaN or inf, which spreads to the loss."
 _TRACE = "Pass trace_non_finite=True to find the operation and the line."
 
 
@@ -38,10 +42,24 @@ def loss_is_finite(evidence: Evidence) -> float:
 def _nan_or_inf(evidence: Evidence) -> Fault | None:
     """Masked values may be inf and do no harm, so the loss or a gradient must show it."""
     event, origin = evidence.run.non_finite, evidence.non_finite_origin
-    if not (event or evidence.has_non_finite):
+    excursion = evidence.timeline.current(Signal.NON_FINITE)
+    is_spoiled = any(evidence.snapshot.non_finite("weights").values())
+    if not (event or evidence.has_non_finite or (is_spoiled and excursion)):
         return None
     fault = _from_the_layers(evidence)
-    if origin:
+    first = between(evidence.timeline.rows, excursion.start if excursion else math.inf)[:1]
+    is_unexplained = origin is None or not (origin.operation or origin.stage is Stage.DATA)
+    if len(first) and is_unexplained and math.isinf(first[0]["input_size"]):
+        fault = Fault(
+            "error",
+            fault.layers or evidence.timeline.blocks[:1],
+            _IN_THE_BATCH,
+            {},
+            _CLEAN_THE_DATA,
+        )
+    elif len(first) and origin is None and first[0]["step"] < evidence.step:
+        fault = _from_the_record(first[0], evidence.timeline.blocks)
+    elif origin:
         is_late = event is not None and (event.step < evidence.step or not evidence.snapshot.layers)
         layers = [] if is_late or origin.stage is Stage.WEIGHTS else fault.layers
         message, remedy = _from_the_origin(origin, is_traced=event is None or event.is_traced)
@@ -51,9 +69,7 @@ def _nan_or_inf(evidence: Evidence) -> Fault | None:
         where = zip(("example", "column"), origin.position, strict=True)
         values = fault.values | {name: index for name, index in where if index is not None}
         fault = Fault("error", layers, message, values, remedy, origin.source)
-    # On an accelerator most steps are not checked, and their losses show when it began.
-    latest = takewhile(lambda pair: not math.isfinite(pair[1]), reversed(evidence.run.losses))
-    steps = [step for step, _ in latest] + ([event.step] if event else [])
+    steps = ([event.step] if event else []) + ([excursion.start] if excursion else [])
     if not (event and event.is_guarded and any(evidence.past(loss_is_finite)[-2:])):
         return fault._replace(step=min(steps, default=None))
     message = f"{fault.message} It did not reach the weights."
@@ -85,13 +101,24 @@ def _from_the_origin(origin: NonFiniteOrigin, is_traced: bool) -> tuple[str, Rem
     )
 
 
+def _from_the_record(row: np.void, blocks: list[str]) -> Fault:
+    """On an accelerator the NaN has spread by now, but the record shows what it reached first."""
+    if math.isinf(row["loss"]):
+        message = "The forward pass gave NaN or inf, and the gradients before it were finite."
+        return Fault("error", [], message, {}, Remedy(comment=_TRACE))
+    norms = zip(blocks, row["block_gradient_norms"], strict=False)
+    spoiled = [name for name, norm in norms if math.isinf(norm)][::-1]
+    message = "The loss was finite, and the gradient was NaN or inf from here down."
+    return Fault("error", spoiled, message, {}, Remedy(comment=_TRACE))
+
+
 def _from_the_layers(evidence: Evidence) -> Fault:
     weights, activations, backprop, gradients = (
         [name for name, count in evidence.snapshot.non_finite(family).items() if count]
         for family in ("weights", "activations", "backprop_gradients", "weight_gradients")
     )
     if not evidence[InputCollector].is_finite:
-        layers, message = activations, "The batch holds NaN or inf, which spreads to the loss."
+        layers, message = activations, _IN_THE_BATCH
         remedy = _CLEAN_THE_DATA
     elif weights and not (evidence.run.non_finite or evidence.traced_origin):
         layers = [*map(module_of, weights), *activations]

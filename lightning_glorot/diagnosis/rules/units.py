@@ -1,7 +1,5 @@
 """Rules about the units of one layer."""
 
-from statistics import median
-
 from lightning_glorot.diagnosis.evidence import Evidence, rms
 from lightning_glorot.diagnosis.remedies import Remedy
 from lightning_glorot.diagnosis.rule import (
@@ -13,7 +11,6 @@ from lightning_glorot.diagnosis.rule import (
     Rule,
     Symptom,
 )
-from lightning_glorot.measure.collectors.attention import AttentionCollector
 from lightning_glorot.measure.collectors.weights import SymmetryCollector
 
 saturation = Rule(
@@ -170,45 +167,6 @@ def _units_die(evidence: Evidence) -> Fault | None:
         "and with no gradient they cannot come back."
     )
     return Fault("warning", risen, message, {"dead_units": share})
-
-
-attention_saturation = Rule(
-    "attention_saturation",
-    Doc(
-        detects="""40% of the queries give one key over 99% of their weight, in the first block or
-        the median one. In any other block it takes 80%.""",
-        matters="A hard softmax passes almost no gradient to the queries and keys.",
-        example="weights = (q @ k.mT * 100).softmax(-1)",
-        fix="""Call [`initialize(model, "auto", batch)`](initialization.md). If that does not help,
-        divide the scores by √d.""",
-        limits="""Trained models attend sharply too. In DistilGPT2, ViT, BERT, T5 and SmolLM2, the
-        hardest block had 8% to 35% of such queries.""",
-    ),
-    explains=tuple(Symptom),
-    needs=(AttentionCollector,),
-    requires=(LAYERS,),
-    is_forecast=True,
-)
-# The hardest block of five trained transformers had 8% to 35% hard queries.
-HARD_QUERIES = 0.4
-# Training makes a few later blocks hard on purpose, so one of those alone needs more.
-HARD_QUERIES_IN_ONE_BLOCK = 0.8
-
-
-@attention_saturation.check(order=30)
-def _hard_attention(evidence: Evidence) -> Fault | None:
-    if not (shares := evidence[AttentionCollector]):
-        return None
-    is_general = max(next(iter(shares.values())), median(shares.values())) > HARD_QUERIES
-    limit = HARD_QUERIES if is_general else HARD_QUERIES_IN_ONE_BLOCK
-    if not (layers := [name for name, share in shares.items() if share > limit]):
-        return None
-    share = shares[layers[0]]
-    message = (
-        f"{share:.0%} of the queries give one key over 99% of their weight, so the softmax passes "
-        "little gradient."
-    )
-    return Fault("warning", layers, message, {"hard_queries": share})
 
 
 symmetric_weights = Rule(

@@ -1,9 +1,9 @@
-"""How hard each attention module's choice of keys is."""
+"""How sharp each attention module's choice of keys is."""
 
 import inspect
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,21 +18,33 @@ _MASKED = -9e3  # Masks add -1e4 or less.
 _HARD = 0.99  # With this much weight on one key, the softmax passes almost no gradient.
 
 
-class AttentionCollector(Collector[dict[str, float]]):
-    """For each module, the share of queries that put nearly all their weight on one key."""
+class Attention(NamedTuple):
+    """From a sample of the queries that have a choice of keys.
 
+    Attributes:
+        hard_share: The share of them that give one key over 99% of their weight.
+        largest_logit: The largest of their scores.
+        entropy: The mean entropy of their weights, in nats.
+    """
+
+    hard_share: float
+    largest_logit: float
+    entropy: float
+
+
+class AttentionCollector(Collector[dict[str, Attention]]):
     subject = "attention"
 
     def on_attention(self, module: str, call: Call) -> None:
         tensors = tensors_in((call.args, call.kwargs))
-        self.keep(module, lambda *_: hard_attention(call.name, call.args, call.kwargs), *tensors)
+        self.keep(module, lambda *_: attention_values(call.name, call.args, call.kwargs), *tensors)
 
-    def result(self, kept: Kept) -> dict[str, float]:
-        return {str(module): share for module, (share,) in kept.items() if math.isfinite(share)}
+    def result(self, kept: Kept) -> dict[str, Attention]:
+        return {str(module): Attention(*v) for module, v in kept.items() if math.isfinite(v[0])}
 
 
-def hard_attention(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """Of the queries with a choice of keys, the share that gives one key over 99%."""
+def attention_values(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    """The fields of ``Attention``."""
     if name == "softmax":
         axis = args[1] if len(args) > 1 else kwargs.get("dim", -1)
         logits = (args[0] if args else kwargs["input"]).movedim(axis, -1)[:_SEQUENCES]
@@ -41,8 +53,10 @@ def hard_attention(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         logits = _logits(*args, **kwargs)
     else:
         logits = _multi_head_logits(_MULTI_HEAD.bind(*args, **kwargs).arguments)
-    has_choice = (logits > _MASKED).sum(-1) > 1
-    return ((logits.softmax(-1).amax(-1) > _HARD) & has_choice).sum() / has_choice.sum()
+    has_choice, weights = (logits > _MASKED).sum(-1) > 1, logits.softmax(-1)
+    of_queries = torch.stack([weights.amax(-1) > _HARD, torch.special.entr(weights).sum(-1)])
+    hard_share, entropy = of_queries.where(has_choice, 0).flatten(1).sum(1) / has_choice.sum()
+    return torch.stack([hard_share, logits.amax(), entropy])
 
 
 def _some_queries(queries: Tensor) -> slice:

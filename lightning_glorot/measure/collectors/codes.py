@@ -67,7 +67,7 @@ class CodeCollector(Collector[Codes]):
             self._add("outputs", module, _share_that_differs, z)
 
     def after_call(self, call: Call, arguments: Sequence[Tensor], result: Tensor) -> None:
-        if self.training.record is None:
+        if self.training.state is None:
             return
         marks = [self._marks.get(tensor) for tensor in arguments] if self._marks else []
         if call.name in _NOISE or ("noise" in marks and call.name in _SCALING):

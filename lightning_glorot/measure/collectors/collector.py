@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from lightning_glorot._utils.tensors import is_sharded
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.capture.layer_finder import LayerCall, LayerFinder
-from lightning_glorot.measure.run_record import Training
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
+from lightning_glorot.measure.training import Training
 
 Result = TypeVar("Result")
 Kept = Mapping[Hashable, list[float]]

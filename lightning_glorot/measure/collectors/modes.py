@@ -60,7 +60,7 @@ class ModeCollector(Collector[Modes]):
             momentum, stored = call.kwargs["momentum"], call.args[1:3]
             if momentum == 0:
                 self.keep(("is_stuck", name), lambda mean: ~mean.any(), stored[0])
-            elif self.training.record and len(self._statistics) < _MOST_BATCH_NORMS:
+            elif self.training.state and len(self._statistics) < _MOST_BATCH_NORMS:
                 self._statistics[name] = Statistics(name, user_line(), momentum, 0)
                 self.keep(name, partial(distance, call.kwargs["eps"]), arguments[0], *stored)
 

@@ -39,7 +39,7 @@ class ReplicaCollector(Collector[Replicas]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._tensors_in_batch = 0
-        self._is_on = self.training.record is not None and not is_alone()
+        self._is_on = self.training.state is not None and not is_alone()
 
     def on_batch(self, tensor: Tensor) -> None:
         if self._is_on and self.finder.is_live and tensor.layout == torch.strided:

@@ -4,52 +4,66 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.optimizers import OptimizerSettings
-from lightning_glorot.measure.run_record import NonFiniteStep
+from lightning_glorot.measure.training import NonFiniteStep
 
 
 @dataclass(frozen=True)
 class Run:
-    """Outside a run the lists are empty. See ``RunRecord`` and ``Training`` for the fields."""
+    """Outside a run the lists are empty. See ``RunState`` and ``Training`` for the fields.
+
+    Attributes:
+        losses, learning_rates: Pairs of step and value, for the latest steps.
+    """
 
     settings: OptimizerSettings
     planned_steps: int | None
     optimizer_source: str | None
     loss_scale: float | None
+    non_finite: NonFiniteStep | None = None
     losses: list[tuple[int, float]] = field(default_factory=list)
     learning_rates: list[tuple[int, float]] = field(default_factory=list)
-    non_finite: NonFiniteStep | None = None
 
     @property
     def finite_losses(self) -> list[float]:
         return [loss for _, loss in self.losses if math.isfinite(loss)]
 
+    def with_record(self, rows: np.ndarray) -> "Run":
+        def known(column: str) -> list[tuple[int, float]]:
+            return rows[["step", column]][~np.isnan(rows[column])].tolist()
+
+        return replace(self, losses=known("loss"), learning_rates=known("learning_rate"))
+
 
 class RunCollector(Collector[Run]):
+    """It also fetches the waiting part of the per-step record, so that one wait serves both."""
+
     subject = "run"
 
     def finish(self) -> None:
-        if (record := self.training.record) and record.losses_on_device:
-            losses = [loss for _, loss in record.losses_on_device]
-            self.keep("losses", lambda _: torch.stack(losses), losses[0])
+        state = self.training.state
+        for index, vector in enumerate(state.recorder.on_device() if state else ()):
+            self.keep(index, Tensor.detach, vector)
         if self.training.loss_scale is not None:
             self.keep("loss_scale", torch.clone, self.training.loss_scale)
 
     def result(self, kept: Kept) -> Run:
         training = self.training
         (scale,) = kept.get("loss_scale", [None])
-        run = Run(
-            training.optimizers.settings, training.planned_steps, training.optimizer_source, scale
+        if training.state:
+            training.state.recorder.receive([v for key, v in kept.items() if key != "loss_scale"])
+        return Run(
+            training.optimizers.settings,
+            training.planned_steps,
+            training.optimizer_source,
+            scale,
+            training.state.non_finite if training.state else None,
         )
-        if (record := training.record) is None:
-            return run
-        for loss in kept.get("losses", ()):
-            record.losses.add(record.losses_on_device.popleft()[0], loss)
-        losses, rates = record.losses.items(), record.learning_rates.items()
-        return replace(run, losses=losses, learning_rates=rates, non_finite=record.non_finite)
 
     @staticmethod
     def merge(ranks: Sequence[Run]) -> Run:

@@ -44,9 +44,9 @@ class UpdateCollector(Collector[Updates]):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        record = self.training.record
+        state = self.training.state
         # Gradients may add up on purpose, so an optimizer is judged only right after an update.
-        self._judged = set(record.just_updated) if record else set()
+        self._judged = set(state.just_updated) if state else set()
         self._at_backward: dict[Optimizer, list[Hashable]] = {}
         self._before_backward: dict[Tensor, Tensor] = {}
         self._before_update: dict[Tensor, tuple[Tensor, Tensor]] = {}

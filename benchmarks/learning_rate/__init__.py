@@ -1,0 +1,1 @@
+"""How well a suggested learning rate ends, beside a full grid of whole runs."""

@@ -1,0 +1,1 @@
+"""Runs that break midway, and long runs that do not."""

@@ -1,0 +1,1 @@
+"""A few numbers from every step of a run, at almost no cost."""
