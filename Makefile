@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-fast lint wheel-check pictures bench gpu-check
+.PHONY: demo test test-fast lint lint-page wheel-check pictures bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/glorot demo
@@ -21,6 +21,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Only this needs Node.
+lint-page:
+	npx --yes @biomejs/biome@2.6.11 check
 
 wheel-check: .venv/installed-dev
 	scripts/check_wheel.sh

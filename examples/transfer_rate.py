@@ -22,8 +22,8 @@ def network(depth: int) -> MLP:
     return MLP(1024, 9, [32] * depth, init="critical")
 
 
-def final_loss(depth: int, lr: float, batch: Batch, steps: int) -> float:
-    """Full-batch descent. The mean of the last ten losses, so that oscillation counts."""
+def train(depth: int, lr: float, batch: Batch, steps: int) -> tuple[float, MLP]:
+    """Full-batch descent. The loss is the mean of the last ten, so that oscillation counts."""
     model, losses = network(depth), []
     optimizer = torch.optim.SGD(model.parameters(), lr)
     for _ in range(steps):
@@ -33,11 +33,11 @@ def final_loss(depth: int, lr: float, batch: Batch, steps: int) -> float:
         optimizer.step()
         losses.append(loss.item())
     mean = sum(losses[-10:]) / len(losses[-10:])
-    return mean if math.isfinite(mean) else math.inf
+    return mean if math.isfinite(mean) else math.inf, model
 
 
 def search(depth: int, batch: Batch, steps: int) -> float:
-    return min(RATES, key=lambda lr: final_loss(depth, lr, batch, steps))
+    return min(RATES, key=lambda lr: train(depth, lr, batch, steps)[0])
 
 
 if __name__ == "__main__":
@@ -59,5 +59,8 @@ if __name__ == "__main__":
         "full search": search(args.deep, batch, args.steps),
     }
     for name, lr in rules.items():
-        loss = final_loss(args.deep, lr, batch, args.steps)
-        print(f"  {name:<16} learning rate {lr:<8.3g} loss {loss:.3f}")
+        loss, model = train(args.deep, lr, batch, args.steps)
+        print(
+            f"  {name:<16} learning rate {lr:<8.3g} loss {loss:.3f}  "
+            f"final sharpness {sharpness(model, batch):<5.3g} 2/lr {2 / lr:.3g}"
+        )

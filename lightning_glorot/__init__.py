@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from lightning_glorot.models.mlp import MLP as MLP
     from lightning_glorot.monitoring.watch import watch as watch
     from lightning_glorot.training.learning_rate import find_learning_rate as find_learning_rate
+    from lightning_glorot.viewer.report import report as report
 
 _MODULE_OF = {
     "CIFAR10DataModule": "datamodules.cifar10",
@@ -65,6 +66,7 @@ _MODULE_OF = {
     "probe": "measure.probe",
     "probe_jacobians": "measure.jacobians",
     "probe_propagation": "measure.propagation",
+    "report": "viewer.report",
     "sharpness": "measure.sharpness",
     "watch": "monitoring.watch",
 }

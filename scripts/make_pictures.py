@@ -8,10 +8,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
+from browser import chromium, open_report, open_tab, tensorboard
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard_browser import open_tab, tensorboard
 
 from lightning_glorot.datamodules.shapes import shapeset
 from lightning_glorot.experiments import chains, isometry
@@ -20,30 +18,20 @@ from lightning_glorot.experiments.demo import demo
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
 
-def contrast(logs: Path) -> None:
-    """The README's picture, from the values in the demo's event files."""
-    figure = Figure((11, 3.1), dpi=100, layout="constrained")
-    forward, backward, error = figure.subplots(1, 3)
-    for init, colour in (("standard", "#d32f2f"), ("normalized", "#1565c0")):
-        events = EventAccumulator(str(logs / init / "version_0")).Reload()
-        for axis, family in ((forward, "activation_std/"), (backward, "backprop_std/")):
-            tags = sorted(tag for tag in events.Tags()["scalars"] if tag.startswith(family))
-            values = [events.Scalars(tag)[0].value for tag in tags]
-            axis.semilogy(range(1, len(tags) + 1), values, "o-", color=colour, label=init)
-        points = [(event.step, 100 * event.value) for event in events.Scalars("val_error")]
-        error.plot(*np.transpose(points), "o-", color=colour)
-    forward.set(title="Activation std at step 0", xlabel="layer")
-    backward.set(title="Back-propagated gradient std at step 0", xlabel="layer")
-    error.set(title="Validation error, %", xlabel="update")
-    forward.legend(title="initialization")
-    figure.savefig(IMAGES / "contrast.png")
-
-
-def screenshot(logs: Path) -> None:
-    with tensorboard(logs / "standard", 1500, 1250) as page:
-        open_tab(page, "histograms")
-        page.wait_for_timeout(6000)
-        page.screenshot(path=IMAGES / "tensorboard_histograms.png")
+def screenshots(logs: Path) -> None:
+    with chromium() as browser:
+        page = open_report(browser, logs / "report.html", 1200)
+        page.locator(".card.healthy summary").click()
+        cut, end = (page.locator(name).bounding_box() or {} for name in ("#details", "#notes"))
+        for name, top, bottom in (("report", 0, cut["y"]), ("report_details", cut["y"], end["y"])):
+            clip = {"x": 0, "y": top, "width": 1200, "height": bottom - top}
+            page.screenshot(path=IMAGES / f"{name}.png", clip=clip, full_page=True)
+        with tensorboard(logs / "broken") as address:
+            page = browser.new_page(viewport={"width": 1500, "height": 1250})
+            page.goto(address)
+            open_tab(page, "histograms")
+            page.wait_for_timeout(8000)
+            page.screenshot(path=IMAGES / "tensorboard_histograms.png")
 
 
 def shapeset_sheet() -> None:
@@ -62,8 +50,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if logs is None:
             demo(scratch)
-        contrast(logs or Path(scratch))
-        screenshot(logs or Path(scratch))
+        screenshots(logs or Path(scratch))
     shapeset_sheet()
     for study, names in (
         (isometry, ("phases", "correlation_relu", "edges_tanh", "fluctuation")),

@@ -52,4 +52,46 @@ def transformer(*callbacks: Callback) -> Fit:
     return Fit(Plain(net, torch.optim.AdamW, 1e-3), data, callbacks)
 
 
+class Decoder(nn.Module):
+    """A causal transformer. The default sizes are those of GPT-2 small, with 124M parameters."""
+
+    def __init__(self, width: int = 768, tokens: int = 50257, length: int = 1024) -> None:
+        super().__init__()
+        self.embed, self.position = nn.Embedding(tokens, width), nn.Embedding(length, width)
+        options = {"activation": "gelu", "batch_first": True, "norm_first": True}
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, max(width // 64, 4), 4 * width, 0.0, **options)
+            for _ in range(12)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens, bias=False)
+        self.head.weight = self.embed.weight
+        for table in (self.embed, self.position):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.embed(ids) + self.position.weight[: ids.shape[1]]
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return self.head(self.norm(x))
+
+
+def _next_token(net: Decoder, size: int, length: int, callbacks: Any) -> Fit:
+    def batch() -> tuple[Tensor, Tensor]:
+        ids = torch.randint(net.embed.num_embeddings, (size, length + 1))
+        return ids[:, :-1], ids[:, 1:]
+
+    return Fit(Plain(net, torch.optim.AdamW, 1e-4), ready_made(batch), callbacks)
+
+
+def twelve_blocks(*callbacks: Callback) -> Fit:
+    """Of width 64, on batches of 8 sequences of 32 tokens."""
+    return _next_token(Decoder(64, 256, 32), 8, 32, callbacks)
+
+
+def gpt2_small(*callbacks: Callback) -> Fit:
+    """On batches of 2 sequences of 128 tokens."""
+    return _next_token(Decoder(), 2, 128, callbacks)
+
+
 MODELS = {"MLP": mlp, "ResNet": resnet, "transformer": transformer}

@@ -19,6 +19,9 @@ from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.monitoring.loop import TrainingLoop
 from lightning_glorot.writers.writer import Writer
 
+_SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "max_steps", "max_epochs")
+_LONGEST_SETTING = 200
+
 
 class TrainerLoop(TrainingLoop):
     """
@@ -110,7 +113,24 @@ class TrainerLoop(TrainingLoop):
         return self._trainer.precision_plugin.train_step_context()
 
     @override
-    def open_writer(self) -> Writer:
+    def settings(self) -> dict[str, str]:
+        trainer = self._trainer
+        found = {name: getattr(trainer, name) for name in _SETTINGS}
+        for prefix, owner in (("model", self.model), ("data", trainer.datamodule)):
+            found |= {
+                f"{prefix}.{key}": value for key, value in getattr(owner, "hparams", {}).items()
+            }
+        shown = {
+            k: v
+            for k, v in found.items()
+            if isinstance(v, str | int | float | list | tuple | dict | None)
+        }
+        return super().settings() | {
+            key: str(value)[:_LONGEST_SETTING] for key, value in shown.items()
+        }
+
+    @override
+    def open_writer(self, start: int) -> Writer:
         loggers = [x for x in self._trainer.loggers if not is_instance_of(x, "DummyLogger")]
 
         def folder() -> str:
@@ -122,7 +142,9 @@ class TrainerLoop(TrainingLoop):
 
         if not loggers:
             return Writer([], None, lambda note: None)
-        return self._shared_writer() or Writer(loggers, folder, rank_zero_info)
+        return self._shared_writer() or Writer(
+            loggers, folder, rank_zero_info, start, self.settings
+        )
 
     @override
     def print(self, text: str) -> None:

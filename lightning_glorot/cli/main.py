@@ -15,9 +15,10 @@ COMMANDS = {
     "test": "Run a model on its test set.",
     "diagnose": "Say why a model won't train, from one step or an incident file.",
     "find-lr": "Suggest a learning rate, from a few short trials.",
+    "report": "Write one page that shows and compares runs.",
     "sweep": "Run a config over a grid of values, and choose by validation.",
     "reproduce": "Run the experiments of a paper, and draw its figures.",
-    "demo": "Train a deep tanh network under two initializations.",
+    "demo": "Train a network that fails, fix it, and compare the two runs.",
 }
 
 # Lightning's advice that a user of this command can do nothing about.

@@ -4,6 +4,7 @@ import base64
 import io
 import textwrap
 from collections import defaultdict
+from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,15 @@ def finding_as_text(finding: "Finding") -> str:
     return "\n".join(lines)
 
 
+def summary_as_text(findings: Sequence["Finding"]) -> str:
+    """One line for each finding of a run."""
+    lines = [f"lightning-glorot reported {_counted(len(findings), 'finding')} in this run:"]
+    for finding in findings:
+        where = f" at {some(finding.layers, 1)}" if finding.layers else ""
+        lines.append(f"  {finding.rule} ({finding.severity}){where}, since step {finding.step}")
+    return "\n".join(lines)
+
+
 def as_html(diagnosis: "Diagnosis") -> str:
     from lightning_glorot.measure.picture import by_depth  # Pillow is slow to import.
 
@@ -46,7 +56,7 @@ def as_html(diagnosis: "Diagnosis") -> str:
             rows.append(f"<tr><td {left}>{label}</td><td {left}>{cell}</td></tr>")
     parts = [f"<p><b>{escape(_headline(diagnosis))}</b></p><table>{''.join(rows)}</table>"]
     parts += [f"<p>{escape(note)}</p>" for note in _notes(diagnosis)]
-    if picture := by_depth(diagnosis.snapshot):
+    if picture := by_depth(diagnosis.snapshot, columns=2):
         picture.save(png := io.BytesIO(), "PNG")
         source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
         parts.append(f'<img alt="Statistics by depth" style="max-width:720px" src="{source}">')

@@ -12,6 +12,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_glorot._utils.errors import InputError
 
+_DESCRIBED = ("momentum", "betas", "eps", "weight_decay")
+
 
 @dataclass(frozen=True)
 class OptimizerSettings:
@@ -146,6 +148,22 @@ class OptimizerView:
                 scales[parameter] = (float(group["lr"]) / lr / (1 - first**steps) / size).sqrt()
         limit = 2 * (1 + first) / ((1 - first) * lr)
         return AdamPreconditioner(scales, limit) if scales else None
+
+    @property
+    def description(self) -> dict[str, str]:
+        """The class and the main settings of each optimizer's first group, as text."""
+        found: dict[str, str] = {}
+        for index, optimizer in enumerate(self.optimizers):
+            prefix, group = (
+                f"optimizer {index + 1}" if index else "optimizer",
+                optimizer.param_groups[0],
+            )
+            own = {key: group[key] for key in _DESCRIBED if key in group}
+            own["lr"] = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+            found |= {prefix: type(optimizer).__name__} | {
+                f"{prefix}.{k}": str(v) for k, v in own.items()
+            }
+        return found
 
     @property
     def momenta(self) -> list[dict[str, Any]]:

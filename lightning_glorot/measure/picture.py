@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
+from lightning_glorot._utils.tensors import evenly_spaced
+from lightning_glorot._utils.text import printable
 from lightning_glorot.measure.snapshot import Snapshot
-from lightning_glorot.statistics.catalog import PARAMETER_STATISTICS, STATISTICS
+from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
 
-_WIDTH, _HEIGHT, _HEADER = 480, 330, 44
-_LEFT, _TOP, _RIGHT, _BOTTOM = 66, 36, 22, 52
+# TensorBoard scales a picture to this width, and crudely. So there is one column, which fits.
+_WIDTH, _HEIGHT, _HEADER = 350, 280, 44
+_LEFT, _TOP, _RIGHT, _BOTTOM = 52, 30, 8, 124
+_MOST_NAMES, _LONGEST_NAME = 16, 17
 _KINDS = ("#1565c0", "#e08a00", "#00897b", "#7b1fa2", "#5d4037")
 _THEN, _BROKEN, _GRID, _INK = "#b0b0b0", "#d32f2f", "#e6e6e6", "#222222"
 
@@ -27,28 +31,27 @@ class _Panel(NamedTuple):
     is_share: bool
 
 
-_PANELS = [
-    _Panel(panel.title, name, (panel.marks or statistic.reads[0]).value, panel.is_share)
-    for name, statistic in sorted(STATISTICS.items(), key=lambda item: item[1].panel or ())
-    if (panel := statistic.panel)
-]
+_PANELS = [_Panel(p.title, name, marks, p.is_share) for name, (p, marks) in PANELS.items()]
 
 
-def by_depth(now: Snapshot, then: Snapshot | None = None) -> Image.Image | None:
+def by_depth(now: Snapshot, then: Snapshot | None = None, columns: int = 1) -> Image.Image | None:
     """A panel for each statistic that was measured, over all layers, with ``then`` in grey."""
     panels = [p for p in _PANELS if any(v is not None for v in _series(now, p).values())]
     if not panels:
         return None
-    columns = min(len(panels), 2)
+    columns = min(len(panels), columns)
     size = (columns * _WIDTH, _HEADER + math.ceil(len(panels) / columns) * _HEIGHT)
     image = Image.new("RGB", size, "white")
-    legend, x = [(f"step {now.step}", _INK)] * (now.step is not None), 20.0
+    legend = [(f"step {now.step}", _INK)] * (now.step is not None)
     legend += [(f"step {then.step}", _THEN)] if then else []
     legend += _kind_colours(now).items()
     legend += [("x NaN or inf", _BROKEN)] if any(_broken(now, p) for p in panels) else []
+    x, y = 10, 2
     for text, colour in legend:
-        ImageDraw.Draw(image).text((x, 10), text, colour, _font(22))
-        x += _font(22).getlength(text) + 30
+        if x + (label := _label(text)).width > size[0]:
+            x, y = 10, y + label.height
+        image.paste(colour, (x, y), label)
+        x += label.width + 14
     for index, panel in enumerate(panels):
         row, column = divmod(index, columns)
         image.paste(_draw(panel, now, then), (column * _WIDTH, _HEADER + row * _HEIGHT))
@@ -103,26 +106,27 @@ def _draw(panel: _Panel, now: Snapshot, then: Snapshot | None) -> Image.Image:
 
     image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
     draw = ImageDraw.Draw(image)
-    draw.text((_LEFT, 4), panel.title, _INK, _font(20))
-    for height, label in ticks:
+    image.paste(_INK, (_LEFT, 2), _label(panel.title, 17))
+    for height, text in ticks:
         draw.line([(_LEFT, y(height)), (_WIDTH - _RIGHT, y(height))], _GRID)
-        draw.text((_LEFT - 8, y(height)), label, _INK, _font(15), anchor="rm")
-    for index in range(0, len(current), math.ceil(len(current) / 12)):
-        draw.text((x(index), y(0) + 8), str(index + 1), _INK, _font(15), anchor="mt")
-    caption = f"{'weight matrix' if _is_of_weights(panel) else 'layer'}, from input to output"
-    draw.text((_WIDTH / 2, _HEIGHT - 6), caption, _INK, _font(15), anchor="mb")
+        label = _label(text)
+        image.paste(_INK, (_LEFT - 6 - label.width, round(y(height) - label.height / 2)), label)
+    for index, name in evenly_spaced(list(enumerate(current)), _MOST_NAMES):
+        short = printable(name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}")
+        label = _label(short).transpose(Image.Transpose.ROTATE_90)
+        image.paste(_INK, (round(x(index) - label.width / 2), _HEIGHT - _BOTTOM + 8), label)
 
     for series, kind, colour in _lines(panel, now, earlier):
         of_kind = [(i, series.get(name)) for i, name in enumerate(current) if name in kind]
         points = [(x(i), y(height_of(v))) for i, v in of_kind if v is not None and math.isfinite(v)]
         draw.line(points, colour, width=2)
-        radius = 4 if len(current) <= 40 else 2
+        radius = 3 if len(current) <= 40 else 1
         for px, py in points:
             draw.ellipse([px - radius, py - radius, px + radius, py + radius], colour)
     broken = _broken(now, panel)
     for index, name in enumerate(current):
         if name in broken:
-            draw.text((x(index), y(1)), "x", _BROKEN, _font(22), anchor="mm")
+            image.paste(_BROKEN, (round(x(index)) - 4, _TOP - 12), _label("x", 17))
     return image
 
 
@@ -134,7 +138,7 @@ def _log_axis(values: Sequence[float]) -> _Axis:
     exponents = [math.log10(value) for value in values if value > 0] or [0.0]
     high = math.ceil(max(exponents))
     low = min(math.floor(min(exponents)), high - 2)
-    stride = math.ceil((high - low) / 6)
+    stride = math.ceil((high - low) / 5)
     floor = low - stride * (0 in values)
 
     def height_of(value: float) -> float:
@@ -148,6 +152,10 @@ def _percent_axis() -> _Axis:
     return float, [(quarter / 4, f"{25 * quarter}%") for quarter in range(5)]
 
 
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+@functools.lru_cache(1024)
+def _label(text: str, size: int = 14) -> Image.Image:
+    """A mask of the text. Drawing letters is slow, and most are the same in the next picture."""
+    font = ImageFont.load_default(size)
+    mask = Image.new("L", (math.ceil(font.getlength(text)) + 1, round(1.3 * size)))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font)
+    return mask

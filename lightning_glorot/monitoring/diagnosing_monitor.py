@@ -17,6 +17,7 @@ from lightning_glorot._utils.ranks import on_any_rank
 from lightning_glorot._utils.text import printable
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
+from lightning_glorot.diagnosis.display import summary_as_text
 from lightning_glorot.diagnosis.evidence import Evidence
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding, level
 from lightning_glorot.diagnosis.history import History
@@ -35,6 +36,7 @@ from lightning_glorot.monitoring.non_finite_check import NonFiniteCheck
 from lightning_glorot.monitoring.step_record import Reading, StepRecord
 from lightning_glorot.monitoring.task import RunContext, Task
 from lightning_glorot.monitoring.validation_follower import ValidationFollower
+from lightning_glorot.viewer.report import report
 from lightning_glorot.writers.curves import Curves
 from lightning_glorot.writers.writer import Writer
 
@@ -110,6 +112,7 @@ class DiagnosingMonitor(Monitor):
         self._extra_step: int | None = None  # This one is logged only if it brings a finding.
         self._is_extra = self._has_stopped = False
         self._evidence: Evidence | None = None
+        self._reported: list[Finding] = []
         self.record, self._curves = StepRecord(loop), Curves(self._is_on_curves)
         self._incidents = IncidentKeeper(loop, self._incident_dir) if self._incident_dir else None
         keep_weights = self._incidents.keep_weights if self._incidents else lambda: None
@@ -202,6 +205,10 @@ class DiagnosingMonitor(Monitor):
     def finish(self) -> None:
         super().finish()
         self.validation.end()
+        self._judge_last_steps()
+        self._summarize()
+
+    def _judge_last_steps(self) -> None:
         if not (self._is_enabled and (reading := self._read_record())):
             return
         check = self._non_finite
@@ -274,6 +281,7 @@ class DiagnosingMonitor(Monitor):
             return None
         self._attempt(record.receive, reading, self.timeline, is_measured)
         self._extra_step = reading.verdict_step
+        self._write(lambda writer: writer.write_steps(reading.rows))
         for step, scalars in self._curves.points(reading.rows):
             self._write(partial(Writer.write_scalars, scalars=scalars, step=step))
         return reading
@@ -339,23 +347,38 @@ class DiagnosingMonitor(Monitor):
 
     def _report_apart(self, findings: list[Finding]) -> None:
         """Report what no measurement has found, and add it to the latest diagnosis."""
-        self._report(findings, self.run.loop.step)
         if self.diagnosis and findings:
             everything = sorted([*self.diagnosis.findings, *findings], key=level, reverse=True)
             self.diagnosis = replace(self.diagnosis, findings=everything)
+        self._report(findings, self.run.loop.step)
 
     def _report(self, findings: list[Finding], step: int) -> None:
         for finding in findings:
             self._print(f"lightning-glorot, at step {step}:\n{finding}")
         texts = {f"diagnosis/{finding.rule}": str(finding) for finding in findings}
+        self._reported += findings
         if texts:
             self._write(lambda writer: writer.write_texts(texts, step))
+        if diagnosis := self.diagnosis:
+            self._write(lambda writer: writer.write_verdict(diagnosis, self.history.findings, step))
+
+    def _summarize(self) -> None:
+        """Only what this process has reported, so that a resumed run repeats nothing."""
+        self._write(lambda writer: writer.attach_report(lambda folder: report(folder).html))
+        if self._reported:
+            folder = self.writer and self.writer.run_folder
+            command = f"\nTo see them in a browser, run: glorot report {_quoted(folder)}"
+            self._print(summary_as_text(self._reported) + (command if folder else ""))
 
     def _write_incidents(self, findings: list[Finding]) -> None:
         if self._incidents and (write := self._incidents.prepare(findings, self.timeline)):
             command = "lightning-glorot: To see more, run: glorot diagnose "
-            self.guard_output(lambda: self._print(command + printable(shlex.quote(str(write())))))
+            self.guard_output(lambda: self._print(command + _quoted(write())))
 
     def _print(self, text: str) -> None:
         if self.run.loop.rank == 0:
             self.guard_output(partial(self.run.loop.print, text))
+
+
+def _quoted(path: object) -> str:
+    return printable(shlex.quote(str(path)))

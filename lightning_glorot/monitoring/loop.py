@@ -72,7 +72,8 @@ class TrainingLoop(ABC):
         """The loss scale that is still in the gradients, just before this optimizer's step."""
 
     @abstractmethod
-    def open_writer(self) -> Writer: ...
+    def open_writer(self, start: int) -> Writer:
+        """``start`` is the first step of this run."""
 
     @abstractmethod
     def print(self, text: str) -> None:
@@ -97,6 +98,12 @@ class TrainingLoop(ABC):
     def default_probe_batch(self) -> Callable[[], Any] | None:
         """What makes a probe batch, if a side pass is allowed and the user has given none."""
         return None
+
+    def settings(self) -> dict[str, str]:
+        """What a report compares between runs."""
+        count = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
+        found = {"model": type(self.model).__name__, "parameters": f"{count:,}"}
+        return found | {"ranks": str(self.world_size)} | self.optimizers.description
 
     def is_step_complete(self) -> bool:
         """At the end of a batch: whether it was the last of its step."""

@@ -79,6 +79,9 @@ class Monitor:
     def start(self, loop: TrainingLoop) -> None:
         self.run = RunContext(loop, self.batches, self._selection)
         self.measured_step = -1
+        self.first_step: int | None = (
+            None  # A loop may learn its step only after it has started us.
+        )
         self._is_enabled = self._can_write = True
         self._task = self._error = self.writer = None
         self.batches.reset()
@@ -88,6 +91,8 @@ class Monitor:
     def is_due(self) -> bool:
         """Whether the loop's current step is to be measured, and has not been yet."""
         step = self.run.loop.step
+        if self.first_step is None:
+            self.first_step = step
         return self._is_enabled and step != self.measured_step and self._is_scheduled(step)
 
     def on_batch_start(self, batch: Any) -> None:
@@ -142,7 +147,11 @@ class Monitor:
         self.abandon()
         for name in self._OF_ONE_RUN:
             vars(self).pop(name, None)
-        writer, self.writer = self.writer, None
+        self.restart_logs()
+
+    def restart_logs(self) -> None:
+        """Close the files. Any next ones replace what these hold from their first step on."""
+        writer, self.writer, self.first_step = self.writer, None, None
         if writer:
             self.guard_output(writer.close)
 
@@ -220,7 +229,7 @@ class Monitor:
 
     def _write(self, write: Callable[[Writer], None]) -> None:
         def action() -> None:
-            self.writer = self.writer or self.run.loop.open_writer()
+            self.writer = self.writer or self.run.loop.open_writer(self.first_step or 0)
             with forked_generators(self.run.loop.model):  # Some loggers draw random ids.
                 write(self.writer)
             self.writer.report_failures(strict=self._strict)

@@ -88,8 +88,9 @@ class PlainLoop(TrainingLoop):
         return getattr(optimizer, "grad_scale", None)
 
     @override
-    def open_writer(self) -> Writer:
-        return Writer([], None if self._log_dir is None else lambda: str(self._log_dir), self.print)
+    def open_writer(self, start: int) -> Writer:
+        folder = None if self._log_dir is None else lambda: str(self._log_dir)
+        return Writer([], folder, self.print, start, self.settings)
 
     @override
     def print(self, text: str) -> None:

@@ -132,6 +132,7 @@ class Watcher(MonitorResults):
         """Resume a run: the steps go on from there, and no finding is reported again."""
         self._monitor.load_state_dict({k: v for k, v in state_dict.items() if k != "step"})
         self._loop.steps_done = state_dict.get("step", 0)
+        self._monitor.restart_logs()
         self._restart_step()
 
     def _restart_step(self) -> None:

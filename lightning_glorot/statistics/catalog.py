@@ -43,28 +43,54 @@ class LayerStats:
     activations: Histogram | None = histogram(Reads.ACTIVATIONS)
     activation_mean: float | None = scalar(Reads.ACTIVATIONS, lambda z: z.mean, in_table=True)
     activation_std: float | None = scalar(
-        Reads.ACTIVATIONS, lambda z: z.std, in_table=True, panel=Panel(1, "Activation std")
+        Reads.ACTIVATIONS,
+        lambda z: z.std,
+        in_table=True,
+        panel=Panel(
+            1,
+            "Activation std",
+            "The spread of a layer's outputs, which should neither fade nor grow with depth.",
+            (0.05, 10),
+        ),
     )
     activation_p98: float | None = scalar(Reads.ACTIVATIONS, lambda z: z.percentile(0.98))
     saturation: float | None = scalar(
         Reads.ACTIVATIONS,
         lambda z: z.saturated / z.num if z.is_bounded and z.num else None,
         in_table=True,
-        panel=Panel(4, "Saturated values", is_share=True),
+        panel=Panel(
+            4,
+            "Saturated values",
+            "The share of a bounded activation's outputs that are too near its limits to learn.",
+            (0, 0.3),
+            is_share=True,
+        ),
     )
     dead_units: float | None = scalar(
         Reads.HAS_SLOPE,
         _dead_share,
         reduce=lambda has_slope: has_slope,
         in_table=True,
-        panel=Panel(5, "Dead units", is_share=True, marks=Reads.ACTIVATIONS),
+        panel=Panel(
+            5,
+            "Dead units",
+            "The share of a layer's units that pass no gradient for any example of the batch.",
+            (0, 0.5),
+            is_share=True,
+            marks=Reads.ACTIVATIONS,
+        ),
     )
     backprop_gradients: Histogram | None = histogram(Reads.BACKPROP_GRADIENTS)
     backprop_std: float | None = scalar(
         Reads.BACKPROP_GRADIENTS,
         lambda gradient: gradient.std,
         in_table=True,
-        panel=Panel(2, "Back-propagated gradient std"),
+        panel=Panel(
+            2,
+            "Back-propagated gradient std",
+            "The size of the gradient that reaches a layer, which should be alike at all depths.",
+            is_relative=True,
+        ),
     )
     jacobian: Spectrum | None = None
     jacobian_spectrum: Histogram | None = histogram(Reads.JACOBIAN_SPECTRUM)
@@ -72,7 +98,12 @@ class LayerStats:
         Reads.JACOBIAN_SPECTRUM,
         lambda singular_values: singular_values.mean,
         in_table=True,
-        panel=Panel(7, "Jacobian: mean singular value"),
+        panel=Panel(
+            7,
+            "Jacobian: mean singular value",
+            "The factor by which a layer scales a small change in its input, ideally near 1.",
+            (0.4, 2.5),
+        ),
     )
 
 
@@ -92,14 +123,34 @@ class ParameterStats:
     weights: Histogram | None = histogram(Reads.WEIGHTS)
     weight_gradients: Histogram | None = histogram(Reads.WEIGHT_GRADIENTS)
     weight_gradient_std: float | None = scalar(
-        Reads.WEIGHT_GRADIENTS, lambda gradient: gradient.std, panel=Panel(3, "Weight gradient std")
+        Reads.WEIGHT_GRADIENTS,
+        lambda gradient: gradient.std,
+        panel=Panel(
+            3,
+            "Weight gradient std",
+            "The size of a weight matrix's gradient, which shows the layers that barely learn.",
+            (0.01, 100),
+            is_relative=True,
+        ),
     )
     update_ratio: float | None = scalar(
         (Reads.UPDATE, Reads.WEIGHTS_BEFORE_UPDATE),
         lambda update, weights: update.rms / weights.rms if weights.rms > 0 else None,
-        panel=Panel(6, "Update / weight", marks=Reads.WEIGHT_GRADIENTS),
+        panel=Panel(
+            6,
+            "Update / weight",
+            "The share of its size by which one step changes a weight matrix, often about 0.001.",
+            (1e-4, 0.05),
+            marks=Reads.WEIGHT_GRADIENTS,
+        ),
     )
 
 
 LAYER_STATISTICS, PARAMETER_STATISTICS = declared_in(LayerStats), declared_in(ParameterStats)
 STATISTICS = LAYER_STATISTICS | PARAMETER_STATISTICS
+# In the order of their positions: each panel, and the histogram that counts its NaN and inf.
+PANELS = {
+    name: (panel, (panel.marks or statistic.reads[0]).value)
+    for name, statistic in sorted(STATISTICS.items(), key=lambda item: item[1].panel or ())
+    if (panel := statistic.panel)
+}

@@ -24,16 +24,22 @@ class Reads(Enum):
 
 
 class Panel(NamedTuple):
-    """A statistic's panel in the by-depth picture.
+    """A statistic's panel in the by-depth picture, and its heatmap in the report.
 
     Attributes:
+        about: One sentence that explains it.
+        usual: The range of healthy values.
         is_share: Whether the axis runs from 0 to 100%. Otherwise it is logarithmic.
+        is_relative: Whether that range is in units of the last layer's value.
         marks: The tensor whose NaN and inf are marked. By default, the one that is read.
     """
 
     position: int
     title: str
+    about: str = ""
+    usual: tuple[float, float] = (0.1, 10)
     is_share: bool = False
+    is_relative: bool = False
     marks: Reads | None = None
 
 

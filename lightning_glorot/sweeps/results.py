@@ -27,6 +27,11 @@ class Setting:
     def finished(self) -> list[Result]:
         return [result for result in self.results if result["status"] == "finished"]
 
+    @property
+    def first_findings(self) -> list[str]:
+        """The rules that first warned in its runs."""
+        return list(dict.fromkeys(filter(None, (r.get("first_finding") for r in self.results))))
+
     def spread(self, metric: str) -> tuple[float | None, float | None]:
         """The mean and the standard deviation over the seeds that finished."""
         found = [v for r in self.finished if (v := r["metrics"].get(metric)) is not None]
@@ -72,6 +77,7 @@ def runs_as_csv(settings: Sequence[Setting]) -> str:
     rows = [
         {"run": r["run"], **s.values, "seed": r["seed"], "status": r["status"], **r["metrics"]}
         | {"seconds": r.get("seconds"), "error": r.get("error")}
+        | {"first_finding": r.get("first_finding")}
         for s in settings
         for r in s.results
     ]
@@ -108,10 +114,11 @@ def summary_as_text(settings: Sequence[Setting], metric: str) -> str:
             f"{len(s.finished)} of {len(s.results)}",
             figure(s, metric),
             *(figure(s, name) if s.is_chosen else "" for name in tests),
+            ", ".join(s.first_findings) or None,
         ]
         for s in settings
     ]
-    return table(["", *settings[0].values, "finished", metric, *tests], rows)
+    return table(["", *settings[0].values, "finished", metric, *tests, "first finding"], rows)
 
 
 def as_text(value: Any) -> str:

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
+from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.sweeps.checkpointer import SweepCheckpointer
 from lightning_glorot.sweeps.metrics import scalars
 from lightning_glorot.sweeps.runs import Run
@@ -77,12 +78,14 @@ class _RunCLI(TrainingCLI):
             metrics |= scalars(trainer.callback_metrics)
         if trainer.is_global_zero:
             callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+            findings = (f for c in callbacks if isinstance(c, GlorotMonitor) for f in c.findings)
             self._run.record(
                 "diverged" if has_diverged else "finished",
                 metrics=metrics,
                 steps=trainer.global_step,
                 seconds=round(checkpointer.seconds, 1),
                 history=[{"step": step, **values} for step, values in checkpointer.history.items()],
+                first_finding=next((f.rule for f in findings if f.severity != "info"), None),
                 recorded={k: v for c in callbacks for k, v in getattr(c, "recorded", {}).items()},
             )
             checkpointer.path.unlink(missing_ok=True)

@@ -101,6 +101,6 @@ class LearningRateSearch:
     def _reason(self) -> str:
         steps = self.trials[0].steps
         reason = f"Trials of {steps:,} updates did best near {self.best_in_trials:.1g}."
-        if steps < self.max_steps:
+        if (self.lr or 0) < self.best_in_trials / 1.5:
             reason += f" A run of {self.max_steps:,} has more time, and ends better with less."
         return f"{reason} The search took {self.updates:,} updates."

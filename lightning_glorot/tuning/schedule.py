@@ -28,12 +28,14 @@ class Schedule:
         factors: ``[points, groups]``: the learning rates over the run, where the largest is 1.
         momenta: What the schedule sets besides, such as OneCycleLR's momentum, at the same points.
         steps: Over how many steps the points are spread.
+        starts_with_large_steps: Whether the optimizer's own first steps are its largest by far.
         ignores_plateaus: Whether a scheduler that reacts to a metric was left out.
     """
 
     factors: np.ndarray
     momenta: list[list[dict[str, Any]]]
     steps: int
+    starts_with_large_steps: bool
     ignores_plateaus: bool
 
     @classmethod
@@ -57,7 +59,13 @@ class Schedule:
             raise InputError(
                 "The learning rate is 0 throughout the run, so it has no shape to keep."
             )
-        return cls(np.array(rates) / np.max(rates), momenta, steps, len(fixed) < len(schedulers))
+        return cls(
+            np.array(rates) / np.max(rates),
+            momenta,
+            steps,
+            view.settings.starts_with_large_steps,
+            len(fixed) < len(schedulers),
+        )
 
     @property
     def final_share(self) -> float:

@@ -102,6 +102,8 @@ def _conclude(
 
     hurry = min(float(np.interp(centre - math.log(HURRIED_AT), grid, curve)), 1)
     power = POWER + POWER_IF_HURRIED * hurry + POWER_IF_ENDING_HIGH * schedule.final_share
+    if schedule.starts_with_large_steps:  # Those limit the rate, however long the run is.
+        power = 0
     factor, good = (steps / max_steps) ** power, np.exp(grid[curve <= curve.min() + GOOD])
     lr = rounded(math.exp(centre) * factor)
     return LearningRateSearch(

@@ -1,11 +1,12 @@
 """Which layers get tags, and what they are called."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_glorot._utils.text import printable
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
-from lightning_glorot.statistics.catalog import STATISTICS
+from lightning_glorot.statistics.catalog import PANELS, STATISTICS
 from lightning_glorot.statistics.histogram import Histogram
 
 # At up to 10 tags a layer and 4 a parameter, these keep a run under 500 tags.
@@ -75,13 +76,20 @@ def _suffix(jacobian: Any) -> str:
     return "/estimated" if jacobian and jacobian.estimated else ""
 
 
-def chart_layout(families: set[str]) -> dict[str, dict[str, list[Any]]]:
-    """For TensorBoard's Custom Scalars tab: a chart for each statistic, in the picture's order."""
+def chart_layout(tags: set[str]) -> dict[str, dict[str, list[Any]]]:
+    """For TensorBoard's Custom Scalars tab, with the statistics in the picture's order.
+
+    That tab draws all lines of a run in one colour, so each layer also gets a chart of its own.
+    """
     ordered = sorted(STATISTICS, key=lambda name: STATISTICS[name].panel or (len(STATISTICS),))
-    names = [
-        name for name in (*ordered, "sharpness", "preconditioned_sharpness") if name in families
-    ]
-    return {"All layers": {name: ["Multiline", [f"^{name}/"]] for name in names}}
+    families = {tag.partition("/")[0] for tag in tags}
+    names = [n for n in (*ordered, "sharpness", "preconditioned_sharpness") if n in families]
+    layout = {"All layers": {name: ["Multiline", [f"^{name}/"]] for name in names}}
+    for name in (name for name in names if name in PANELS):
+        own = sorted(tag for tag in tags if tag.startswith(f"{name}/"))[:MOST_PARAMETERS]
+        charts = {tag.partition("/")[2]: ["Multiline", [f"^{re.escape(tag)}$"]] for tag in own}
+        layout[f"{name}, layer by layer"] = charts
+    return layout
 
 
 class Labels:

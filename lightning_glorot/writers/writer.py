@@ -4,17 +4,24 @@ import re
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
+
+import numpy as np
 
 from lightning_glorot._utils import lightning_internals
 from lightning_glorot._utils.errors import describe
 from lightning_glorot._utils.lightning_internals import is_instance_of
+from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.measure.snapshot import Snapshot, caveats
 from lightning_glorot.writers.events import add_summary
+from lightning_glorot.writers.run_file import RunFile
 from lightning_glorot.writers.tags import Tags, chart_layout
+from lightning_glorot.writers.trackers import Tracker, tracker_for
 
 _STEPS_BETWEEN_PICTURES = 100
+_RUN_FILE = "its run file"
 
 
 class Writer:
@@ -24,11 +31,20 @@ class Writer:
         loggers: Lightning's loggers, if any.
         folder: Gives the place for an event file of our own, unless a logger has one to share.
         show: Shows a note to the user.
+        start, settings: For the run file: the first step, and what sets this run apart from others.
     """
 
     def __init__(
-        self, loggers: Sequence[Any], folder: Callable[[], str] | None, show: Callable[[str], None]
+        self,
+        loggers: Sequence[Any],
+        folder: Callable[[], str] | None,
+        show: Callable[[str], None],
+        start: int = 0,
+        settings: Callable[[], dict[str, str]] = dict,
     ) -> None:
+        self._start, self._settings = start, settings
+        self._trackers = list(filter(None, map(tracker_for, loggers)))
+        self._run_file: RunFile | None = None
         self._boards = [x for x in loggers if is_instance_of(x, "TensorBoardLogger")]
         self._others = [x for x in loggers if x not in self._boards]
         self._folder, self._show = folder, show
@@ -67,7 +83,7 @@ class Writer:
 
         picture, notes_tag = self._picture(source, snapshot, step), f"notes/{source}"
         notes = self._show_new(caveats(snapshot) | remarks)
-        charts = self._charts | {tag.partition("/")[0] for tag in scalars}
+        charts = self._charts | scalars.keys()
 
         def add(events: Any) -> None:
             if charts != self._charts:
@@ -75,6 +91,8 @@ class Writer:
             add_summary(events, step, scalars, histograms, picture)
 
         self._write_events(add)
+        self._write_run_file(lambda file: file.add_snapshot(snapshot, step))
+        self._write_trackers(lambda tracker: tracker.add_media(histograms, picture, step))
         self._charts = charts
         if notes:
             self.write_texts({notes_tag: "\n".join(textwrap.fill(n, 100) for n in notes)}, step)
@@ -96,11 +114,49 @@ class Writer:
 
         if texts and self._folder:
             self._write_events(add)
+            self._write_trackers(lambda tracker: tracker.add_texts(texts, step))
+
+    def write_steps(self, rows: np.ndarray) -> None:
+        self._write_run_file(lambda file: file.add_steps(rows))
+
+    def write_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
+        self._write_run_file(lambda file: file.add_verdict(diagnosis, findings, step))
+
+    def attach_report(self, make_page: Callable[[str], str]) -> None:
+        """Give it to the loggers that take files. ``make_page`` gets the folder of the run."""
+        if (folder := self.run_folder) and "://" not in folder:
+            page = cache(partial(make_page, folder))
+            self._write_trackers(lambda tracker: tracker.add_report(page()))
+
+    @property
+    def run_folder(self) -> str | None:
+        """Where the event files are, and the run file beside them."""
+        return str(self._boards[0].log_dir) if self._boards else self._folder and self._folder()
 
     def close(self) -> None:
-        events, self._own_events = self._own_events, None
-        if events:
-            events.close()
+        files = self._run_file, self._own_events
+        self._run_file = self._own_events = None
+        for file in filter(None, files):
+            file.close()
+
+    def _write_run_file(self, add: Callable[[RunFile], None]) -> None:
+        def write() -> None:
+            if self._run_file is None:
+                self._run_file = RunFile(str(self.run_folder), self._start, self._settings())
+            try:
+                add(self._run_file)
+            except OSError:
+                file, self._run_file = self._run_file, None
+                with suppress(OSError):  # It would try to write the rest, and fail again.
+                    file.close()
+                raise
+
+        if self._folder:
+            self._attempt(_RUN_FILE, write)
+
+    def _write_trackers(self, add: Callable[[Tracker], None]) -> None:
+        for tracker in self._trackers:
+            self._attempt(tracker, partial(add, tracker))
 
     def _picture(self, source: str, snapshot: Snapshot, step: int) -> dict[str, Any]:
         """A picture costs as much as all the rest, so after the first steps it is drawn rarely."""
@@ -159,7 +215,12 @@ class Writer:
             write()
         except Exception as error:
             self._failed.add(id(logger))
-            self._failures.append((type(logger).__name__ if logger else "its event file", error))
+            name = (
+                logger
+                if isinstance(logger, str)
+                else type(getattr(logger, "logger", logger)).__name__
+            )
+            self._failures.append((name if logger else "its event file", error))
 
 
 def _valid_for(logger: Any, scalars: dict[str, float]) -> dict[str, float]:

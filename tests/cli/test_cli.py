@@ -264,14 +264,12 @@ def test_a_checkpoint_for_other_data_is_refused(glorot):
 
 
 def test_the_demo(glorot, capsys):
-    glorot("demo", "--steps=5", "--out=my logs")
+    glorot("demo", "--steps=150", "--out=my logs")
     printed = capsys.readouterr().out
-    assert len(re.findall(r"^activations\.\d+ ", printed, re.M)) == 12
-    assert len(re.findall(r"(standard|normalized) +\d\d\.\d%", printed)) == 2
-    assert re.search(
-        r"(?s)standard initialization: 1 fault.*vanishing_gradients.*No fault", printed
-    )
-    assert "--logdir 'my logs'" in printed and len(list(Path("my logs").iterdir())) == 2
+    broken, fixed = map(int, re.findall(r"network reads (\d+)%", printed))
+    assert broken < 15 and fixed > 80
+    assert "vanishing_gradients" in printed and "WARNING" not in printed.partition("\n2. ")[2]
+    assert "--logdir 'my logs'" in printed and "broken/" in Path("my logs/report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -330,8 +328,8 @@ def test_a_remote_root_folder_gets_every_file(glorot, logger):
 
 def test_help_lists_every_command_without_importing_torch():
     done = python("-X", "importtime", "-m", "lightning_glorot", "--help")
-    listed = re.findall(r"^  (\w+)  ", done.stdout, re.M)
-    assert listed == ["fit", "validate", "test", "diagnose", "sweep", "reproduce", "demo"]
+    listed = re.findall(r"^  ([\w-]+)  ", done.stdout, re.M)
+    assert " ".join(listed) == "fit validate test diagnose find-lr report sweep reproduce demo"
     assert "lightning_glorot" in done.stderr and "torch" not in done.stderr
 
 

@@ -22,6 +22,7 @@ from lightning_glorot.sweeps.runs import Run, read_result
 from tests import slurm
 from tests.cli.test_cli import glorot  # noqa: F401
 from tests.helpers import FIXTURES, ROOT, environment, make_trainer, python
+from tests.viewer.runs import runs_in
 
 OWN = """
 import os, signal, time
@@ -97,6 +98,12 @@ def test_the_example_chooses_by_validation_and_pandas_reads_it(glorot, capsys, m
     assert list(zip(chosen["model.depth"], chosen["model.lr"], strict=True)) == list(best.index)
     assert chosen[["val_error_mean", "val_error_std"]].to_numpy() == pytest.approx(best.to_numpy())
     assert (finished.groupby(["model.depth", "model.lr"]).test_loss.nunique() == 2).all()
+
+    assert runs.first_finding[runs["model.lr"] == 10].notna().all()
+    assert runs.first_finding[runs["model.lr"] == chosen["model.lr"].iloc[0]].isna().all()
+    reported = {run["name"].split("/")[1]: run for run in runs_in(lg.report("my sweep"))}
+    for row in finished.itertuples():
+        assert reported[row.run]["result"]["metrics"]["val_error"] == pytest.approx(row.val_error)
 
 
 def test_neither_the_test_error_nor_a_lucky_seed_decides():

@@ -97,6 +97,10 @@ def broken_loss(evidence: Evidence) -> Break | None:
         return found
     if _is_restart(evidence, found):
         return found if _share_lost(evidence, found) > MORE_THAN_A_RESTART else None
+    # Near a loss of 0, Adam throws it up now and then, and it comes back by itself.
+    is_falling = found.cause is Cause.INSTABILITY and 2 * found.level < loss.extreme
+    if is_falling and outcome.has_learned_well(evidence):
+        return None
     if evidence.past(has_data_targets):
         return found
     is_abrupt = found.cause not in (Cause.INSTABILITY, Cause.LEARNING_RATE_GROWS)

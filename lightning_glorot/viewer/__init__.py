@@ -1,0 +1,1 @@
+"""Turns the logs of runs into one page, for a file or for TensorBoard."""

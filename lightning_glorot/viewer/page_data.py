@@ -1,0 +1,143 @@
+"""Thins runs to what one page can hold, and lays them out as the page reads them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_glorot._utils.tensors import evenly_spaced
+from lightning_glorot.measure.snapshot import HISTOGRAMS
+from lightning_glorot.statistics.catalog import PANELS
+from lightning_glorot.viewer.run import Run, axis_of
+from lightning_glorot.writers.run_file import BINS, CURVES, HISTOGRAM, encode
+
+# For all runs together, before Base64 adds a third.
+_BYTES_OF_VALUES, _BYTES_OF_HISTOGRAMS, _POINTS_OF_CURVES = 5_500_000, 5_500_000, 100_000
+# For one run: more would not show on a screen.
+_MOST_STEPS, _MOST_HISTOGRAM_STEPS, _MOST_POINTS = 120, 20, 2000
+_FEWEST_STEPS = 3
+
+
+def page_data(runs: Sequence[Run]) -> dict[str, Any]:
+    statistics = {
+        name: {**panel._asdict(), "marks": None, "axis": axis_of(name)}
+        for name, (panel, _) in PANELS.items()
+    }
+    histograms = {name: axis_of(name) for name in HISTOGRAMS}
+    laid_out = [_lay_out(run, 1 / len(runs)) for run in runs]
+    return {"statistics": statistics, "histograms": histograms, "bins": BINS, "runs": laid_out}
+
+
+def _lay_out(run: Run, share: float) -> dict[str, Any]:
+    names = {axis: _names(run, axis) for axis in ("layers", "parameters")}
+    scalars, histograms = ([s for s in kind if run.columns.get(s)] for kind in (PANELS, HISTOGRAMS))
+    steps = sorted({step for by_step in run.columns.values() for step in by_step})
+    grids = {
+        s: _grid(run, s, steps, names[axis_of(s)], np.full((), np.nan, "<f4")) for s in scalars
+    }
+
+    def room(budget: int, statistics: list[str], size: int, most: int) -> int:
+        for_a_step = size * sum(len(names[axis_of(statistic)]) for statistic in statistics)
+        return max(min(int(share * budget / max(for_a_step, 1)), most), _FEWEST_STEPS)
+
+    of_findings = _near_findings(run, steps)
+    needed = of_findings | {index for grid in grids.values() for index in _extremes(grid)}
+    kept = _thinned(range(len(steps)), needed, room(_BYTES_OF_VALUES, scalars, 4, _MOST_STEPS))
+    most = room(_BYTES_OF_HISTOGRAMS, histograms, HISTOGRAM.itemsize, _MOST_HISTOGRAM_STEPS)
+    histogram_steps = [steps[index] for index in _thinned(kept, of_findings, most)]
+    curves, is_thinned = _curves(run, min(int(share * _POINTS_OF_CURVES), _MOST_POINTS))
+    missing = np.zeros((), HISTOGRAM)
+    return {
+        "name": run.name,
+        "settings": run.settings,
+        "verdict": run.verdict,
+        "result": run.result,
+        "notes": run.notes + _left_out(len(steps), len(kept), len(histogram_steps), is_thinned),
+        "names": names,
+        "curves": curves,
+        "steps": [steps[index] for index in kept],
+        "values": {statistic: encode(grid[kept]) for statistic, grid in grids.items()},
+        "histogramSteps": histogram_steps,
+        "histograms": {
+            s: encode(_grid(run, s, histogram_steps, names[axis_of(s)], missing))
+            for s in histograms
+        },
+    }
+
+
+def _names(run: Run, axis: str) -> list[str]:
+    """The longest list gives the order, and a name that it lacks comes after it."""
+    columns = (
+        c for s, by_step in run.columns.items() if axis_of(s) == axis for c in by_step.values()
+    )
+    lists = {id(column.names): column.names for column in columns}.values()
+    return list(dict.fromkeys(n for names in sorted(lists, key=len, reverse=True) for n in names))
+
+
+def _grid(run: Run, statistic: str, steps: list[int], names: list[str], missing: Any) -> np.ndarray:
+    """``[steps, names]``."""
+    grid, position = np.full((len(steps), len(names)), missing), {n: i for i, n in enumerate(names)}
+    indices: dict[int, np.ndarray] = {}
+    for row, step in zip(grid, steps, strict=True):
+        if column := run.columns[statistic].get(step):
+            if id(column.names) not in indices:
+                indices[id(column.names)] = np.array([position[n] for n in column.names], int)
+            row[indices[id(column.names)]] = column.load()
+    return grid
+
+
+def _near_findings(run: Run, steps: list[int]) -> set[int]:
+    """The measurements on both sides of each onset."""
+    onsets = [finding["step"] or 0 for finding in (run.verdict or {}).get("findings", ())]
+    after = np.searchsorted(steps, onsets).tolist()
+    return {index for n in after for index in (n - 1, n) if 0 <= index < len(steps)}
+
+
+def _extremes(grid: np.ndarray) -> list[int]:
+    """The rows with the lowest value, with the highest, and with the first NaN or inf."""
+    is_finite = np.isfinite(grid)
+    lowest, highest = (
+        grid.min(1, where=is_finite, initial=np.inf),
+        grid.max(1, where=is_finite, initial=-np.inf),
+    )
+    return [int(lowest.argmin()), int(highest.argmax()), int(np.isinf(grid).any(1).argmax())]
+
+
+def _thinned(indices: Sequence[int], needed: set[int], most: int) -> list[int]:
+    if len(indices) <= most:
+        return list(indices)
+    return sorted({*evenly_spaced(indices, max(most - len(needed), 2)), *needed})
+
+
+def _curves(run: Run, most: int) -> tuple[dict[str, Any], bool]:
+    """Each stretch of a long curve keeps its lowest and its highest point."""
+    rows, curves, is_thinned = np.concatenate(run.steps), {}, False
+    for name in CURVES:
+        known = rows[~np.isnan(rows[name])]
+        if len(known) > max(most, 2):
+            size, is_thinned = math.ceil(2 * len(known) / max(most, 2)), True
+            stretches = np.pad(known[name], (0, -len(known) % size), "edge").reshape(-1, size)
+            starts = size * np.arange(len(stretches))
+            ends = [0, len(known) - 1]
+            known = known[
+                np.unique([*ends, *starts + stretches.argmin(1), *starts + stretches.argmax(1)])
+            ]
+        curves[name] = {"steps": encode(known["step"]), "values": encode(known[name])}
+    return curves, is_thinned
+
+
+def _left_out(
+    measured: int, kept: int, with_histograms: int, are_curves_thinned: bool
+) -> list[str]:
+    notes = {
+        f"The heatmap shows {kept:,} of {measured:,} measurements, among them those of the "
+        "findings and of each statistic's extremes.": kept < measured,
+        f"The histograms are those of {with_histograms} of the {measured:,} measurements.": (
+            with_histograms < measured
+        ),
+        "The curves keep only the lowest and the highest point of each short stretch.": (
+            are_curves_thinned
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]

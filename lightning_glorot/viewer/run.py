@@ -1,0 +1,53 @@
+"""One run as the page needs it, whichever files it came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_glorot.statistics.catalog import PARAMETER_STATISTICS
+from lightning_glorot.writers.run_file import STEP
+
+Names = dict[str, list[str]]  # Of the "layers" and the "parameters", in order of depth.
+
+
+class Column(NamedTuple):
+    """One statistic at one step. Most are never shown, so each is decoded only on request."""
+
+    names: list[str]
+    load: Callable[[], np.ndarray]
+
+
+@dataclass
+class Run:
+    """
+    Attributes:
+        columns: By statistic or histogram, and then by step.
+        steps: The per-step record, in pieces.
+        verdict: The findings, and what was checked. It is ``None`` if nothing diagnosed the run.
+        result: What a sweep has recorded: ``values``, ``metrics`` and ``status``.
+        notes: What the reader should know about these logs.
+    """
+
+    name: str
+    settings: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, dict[int, Column]] = field(default_factory=dict)
+    steps: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, STEP)])
+    verdict: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, statistic: str, step: int, column: Column) -> None:
+        self.columns.setdefault(statistic, {})[step] = column
+
+    def forget_from(self, step: int) -> None:
+        """The run has been resumed from there."""
+        for statistic, by_step in self.columns.items():
+            self.columns[statistic] = {n: column for n, column in by_step.items() if n < step}
+        steps = np.concatenate(self.steps)
+        self.steps = [steps[steps["step"] < step]]
+
+
+def axis_of(statistic: str) -> str:
+    return "parameters" if statistic in PARAMETER_STATISTICS else "layers"

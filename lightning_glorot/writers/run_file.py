@@ -1,0 +1,127 @@
+"""The run file: everything that the report shows, beside the event files.
+
+Each start of a run writes a file of its own, with one JSON object a line, and only ever appends.
+Arrays are little-endian bytes in Base64. NaN means "not measured", and infinity "NaN or inf".
+"""
+
+import base64
+import json
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
+from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
+from lightning_glorot.statistics.histogram import Histogram
+
+FORMAT_VERSION = 1
+BINS = 48
+# A histogram has equal bins between its extremes, and its tallest bin has a height of 255.
+HISTOGRAM = np.dtype([("low", "<f4"), ("high", "<f4"), ("heights", "u1", BINS)])
+CURVES = ("loss", "learning_rate", "gradient_norm")
+STEP = np.dtype([("step", "<f8"), *((name, "<f4") for name in CURVES)])
+
+
+class RunFile:
+    """
+    Args:
+        start: The step at which this run begins. It replaces what earlier files hold from there on.
+    """
+
+    def __init__(self, folder: str, start: int, settings: Mapping[str, str]) -> None:
+        path = f"{folder}/glorot.{time.time_ns()}.{os.getpid()}.jsonl"
+        self._file = fsspec.filesystem(fsspec.utils.get_protocol(path), auto_mkdir=True).open(
+            path, "wb"
+        )
+        self._latest: dict[str, Any] = {}
+        self._append("start", version=FORMAT_VERSION, step=start, settings=settings)
+
+    def add_snapshot(self, snapshot: Snapshot, step: int) -> None:
+        matrices = {name: s for name, s in snapshot.parameters.items() if len(s.shape) > 1}
+        self._append_if_changed("names", layers=list(snapshot.layers), parameters=list(matrices))
+
+        def owners(name: str) -> list[Any]:
+            return list((matrices if name in PARAMETER_STATISTICS else snapshot.layers).values())
+
+        values = {name: _values(owners(name), name, marks) for name, (_, marks) in PANELS.items()}
+        histograms = {name: [getattr(stats, name) for stats in owners(name)] for name in HISTOGRAMS}
+        self._append(
+            "measurement",
+            step=step,
+            values={name: encode(v) for name, v in values.items() if not np.isnan(v).all()},
+            histograms={name: encode(pack(h)) for name, h in histograms.items() if any(h)},
+        )
+
+    def add_steps(self, rows: np.ndarray) -> None:
+        if len(rows):
+            with np.errstate(over="ignore"):
+                self._append("steps", rows=encode(rows[list(STEP.names or ())].astype(STEP)))
+
+    def add_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
+        """All findings so far, and what the latest diagnosis has and has not looked at."""
+        self._append_if_changed(
+            "verdict",
+            {"step": step},
+            findings=[finding.to_dict() for finding in findings],
+            standing=sorted({f.rule for f in diagnosis.findings if f.severity != "info"}),
+            checked=list(diagnosis.checked),
+            not_checked=diagnosis.not_checked,
+            not_measured=list(map(str, diagnosis.snapshot.not_measured)),
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append_if_changed(self, kind: str, extra: Any = (), **fields: Any) -> None:
+        if self._latest.get(kind) != fields:
+            self._latest[kind] = fields
+            self._append(kind, **dict(extra), **fields)
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        self._file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        self._file.flush()
+
+
+def encode(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
+
+
+def decode(text: str, dtype: Any) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype)
+
+
+def pack(histograms: Sequence[Histogram | None]) -> np.ndarray:
+    """One ``HISTOGRAM`` for each. A missing one has no height."""
+    packed = np.zeros(len(histograms), HISTOGRAM)
+    for index, histogram in enumerate(histograms):
+        if histogram and histogram.num:
+            packed[index] = rebin(histogram.edges, histogram.counts, histogram.min, histogram.max)
+    return packed
+
+
+def rebin(edges: Sequence[float], counts: Sequence[float], low: float, high: float) -> Any:
+    heights = np.ones(BINS)
+    if high > low:
+        below = np.concatenate([[0], np.cumsum(counts)])
+        heights = np.diff(
+            np.interp(np.linspace(low, high, BINS + 1), np.clip(edges, low, high), below, 0)
+        )
+    largest = float(np.finfo("f4").max)
+    return max(low, -largest), min(high, largest), np.ceil(255 * heights / (heights.max() or 1))
+
+
+def _values(owners: list[Any], name: str, marks: str) -> np.ndarray:
+    def value(stats: Any) -> float:
+        if (histogram := getattr(stats, marks, None)) and histogram.non_finite:
+            return math.inf
+        number = getattr(stats, name)
+        return math.nan if number is None else number if math.isfinite(number) else math.inf
+
+    with np.errstate(over="ignore"):
+        return np.array(list(map(value, owners)), "<f4")
