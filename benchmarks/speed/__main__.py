@@ -1,17 +1,19 @@
-"""Print each speed figure, on one core. All of them take about half an hour."""
+"""Print each speed figure. All of them take about half an hour."""
 
 import argparse
 import warnings
 
 import torch
 
-from benchmarks.speed import monitoring, peers, throughput
+from benchmarks.speed import measurement, memory, monitoring, peers, throughput
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(monitoring.default_monitor, monitoring.every_step, monitoring.one_tensor),
-        *(monitoring.record, monitoring.memory, monitoring.scaling, monitoring.diagnosis),
+        *(monitoring.record, monitoring.scaling, monitoring.diagnosis),
+        *(measurement.operations, measurement.cpu_time, measurement.deep, measurement.unrolled),
+        *(memory.memory, memory.initialization),
         *(throughput.updates, throughput.products, throughput.shapeset, throughput.epochs),
         *(throughput.imports, peers.peers),
     )
@@ -20,8 +22,10 @@ BENCHMARKS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
-    torch.set_num_threads(1)
+    parser.add_argument("--threads", type=int, default=1, help="0 keeps torch's default")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads or torch.get_num_threads())
     warnings.filterwarnings("ignore", module="lightning")
-    for name in parser.parse_args().only:
+    for name in args.only:
         for line in BENCHMARKS[name]():
             print(line, flush=True)

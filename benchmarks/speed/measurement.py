@@ -15,6 +15,7 @@ from torch.profiler import profile
 from benchmarks.speed.models import Plain, gpt2_small, twelve_blocks
 from benchmarks.speed.timing import Fit, alternate, ratio, size_of
 from lightning_glorot import MLP, probe, watch
+from lightning_glorot.capture.hooks import Hooks
 
 
 @contextmanager
@@ -61,15 +62,15 @@ def operations() -> Iterator[str]:
 
 def _seconds(fit: Callable[[], Fit], steps: int, folder: str) -> np.ndarray:
     """CPU time over all threads ``[2, steps]``, of steps that are plain and that are measured."""
-    seconds = np.zeros((2, steps))
-    for row, log_dir in zip(seconds, (None, folder), strict=True):
-        with training_step(fit(), log_dir) as step:
-            step()
-            for n in range(steps):
-                started = time.process_time()
-                step()
-                row[n] = time.process_time() - started
-    return seconds
+    seconds = np.zeros((2, steps + 1))
+    with training_step(fit(), None) as plain, training_step(fit(), folder) as measured:
+        for n in range(steps + 1):
+            for row, step in enumerate((plain, measured)):
+                with nullcontext() if row else Hooks.suspended():  # They wait for the other model.
+                    started = time.process_time()
+                    step()
+                    seconds[row, n] = time.process_time() - started
+    return seconds[:, 1:]
 
 
 def cpu_time() -> Iterator[str]:

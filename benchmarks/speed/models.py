@@ -1,6 +1,7 @@
 """The three models, as their users would write them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from lightning_glorot import MLP, ShapesetDataModule
 
 
 class Plain(LightningModule):
-    def __init__(self, net: nn.Module, optimizer: type = torch.optim.SGD, lr: float = 0.01) -> None:
+    def __init__(self, net: nn.Module, optimizer: Any = torch.optim.SGD, lr: float = 0.01) -> None:
         super().__init__()
         self.net, self.optimizer, self.lr = net, optimizer, lr
 
@@ -81,7 +82,8 @@ def _next_token(net: Decoder, size: int, length: int, callbacks: Any) -> Fit:
         ids = torch.randint(net.embed.num_embeddings, (size, length + 1))
         return ids[:, :-1], ids[:, 1:]
 
-    return Fit(Plain(net, torch.optim.AdamW, 1e-4), ready_made(batch), callbacks)
+    adamw = partial(torch.optim.AdamW, foreach=True)  # As on a GPU, where that is the default.
+    return Fit(Plain(net, adamw, 1e-4), ready_made(batch), callbacks)
 
 
 def twelve_blocks(*callbacks: Callback) -> Fit:

@@ -1,21 +1,17 @@
 """What being watched costs."""
 
-import gc
 import tempfile
 from collections.abc import Iterator
-from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
-from torch.profiler import profile
 from torch.utils.tensorboard import SummaryWriter
 
-from benchmarks.speed.models import MODELS, mlp, paper_network, resnet
-from benchmarks.speed.timing import alternate, fit_in_turns, ratio, trainer
+from benchmarks.speed.models import MODELS, mlp, paper_network
+from benchmarks.speed.timing import alternate, fit_in_turns, ratio
 from lightning_glorot import MLP, GlorotMonitor, diagnose, probe
 from lightning_glorot.statistics.reduce import SummaryBatch
 from lightning_glorot.writers.events import add_summary
@@ -99,23 +95,6 @@ def one_tensor() -> Iterator[str]:
             f"8M values, {name}, {np.median(seconds) * 1e3:.0f} ms: {ratio(theirs, seconds)} "
             f"as fast as add_histogram, {ratio(seconds, read, 1)} a plain read"
         )
-
-
-def memory() -> Iterator[str]:
-    """The most bytes in tensors at once, the model's included. It is the same in every run."""
-
-    def peak(build: Any, *callbacks: Callback) -> int:
-        gc.collect()  # Or the last fit would be freed on this one's account.
-        fit = build(*callbacks)
-        with tempfile.TemporaryDirectory() as folder, profile(profile_memory=True) as profiler:
-            trainer(folder, 3, *fit.callbacks).fit(fit.model, fit.data)
-        events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-        changes = (event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))
-        return max(accumulate(changes)) + sum(p.nbytes for p in fit.model.parameters())
-
-    for name, build in {**MODELS, "ResNet, batches of 256": partial(resnet, size=256)}.items():
-        alone, watched = peak(build), peak(build, GlorotMonitor(1, probe_batch="live", strict=True))
-        yield f"{name}, peak memory: {watched / alone:.3f}× of {alone / 2**20:.0f} MiB"
 
 
 def scaling() -> Iterator[str]:

@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Leaf = TypeVar("Leaf")
+_SCALARS = frozenset({type(None), bool, int, float, str})  # Most arguments of most calls.
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -24,7 +28,10 @@ def leaves_in(value: Any, kind: type[Leaf]) -> Iterator[Leaf]:
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from leaves_in(item, kind)
+            if isinstance(item, kind):
+                yield item
+            elif type(item) not in _SCALARS:
+                yield from leaves_in(item, kind)
     elif isinstance(value, Mapping):
         yield from leaves_in(list(value.values()), kind)
     elif is_record(value):
@@ -80,21 +87,40 @@ def leaf_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def graph_leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The leaf tensors that a backward pass from these outputs reaches."""
+def graph_nodes(outputs: Iterable[Tensor]) -> Iterator[Any]:
+    """The nodes that a backward pass from these outputs runs."""
     seen, waiting = set(), [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
+            yield node
 
 
+def graph_leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The leaf tensors that it reaches."""
+    return (node.variable for node in graph_nodes(outputs) if hasattr(node, "variable"))
+
+
+@functools.cache
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     """torch refuses to promote float8, so the narrow types are handled here."""
     return torch.promote_types(dtype, torch.float32) if dtype.itemsize > 1 else torch.float32
+
+
+def in_full_precision(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a float32 copy if its dtype is narrower."""
+    dtype = at_least_float32(tensor.dtype)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+@contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Without autograd or autocast. Entering autocast is slow, even to leave it off."""
+    is_on = torch.is_autocast_enabled(device.type)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False) if is_on else nullcontext():
+        yield
 
 
 def is_record(value: Any) -> bool:
@@ -124,6 +150,12 @@ def batch_size(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is a dense tensor of real numbers, and of no special class."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_complex()
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor. Importing the class to ask would be slow."""
     return hasattr(tensor, "placements")
@@ -131,7 +163,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local_values(tensor: Any) -> Tensor:
     """The real values that this process stores, outside autograd; a sparse tensor omits zeros."""
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if is_sharded(tensor):
         tensor = tensor.to_local()
     if tensor.layout != torch.strided:
@@ -141,11 +174,11 @@ def local_values(tensor: Any) -> Tensor:
 
 def sampled_values(tensor: Tensor, most: int) -> Tensor:
     """Evenly spaced values in at least float32, with a stride that visits every column."""
-    values = local_values(tensor)
-    stride = math.ceil(values.numel() / most) or 1
-    while math.gcd(stride, values.numel() or 1) > 1:
+    values = local_values(tensor).flatten()
+    stride = math.ceil(len(values) / most) or 1
+    while math.gcd(stride, len(values) or 1) > 1:
         stride += 1
-    return values.reshape(-1)[::stride].to(at_least_float32(values.dtype))
+    return in_full_precision(values[::stride] if stride > 1 else values)
 
 
 def evenly_spaced(items: Sequence[Leaf], most: int) -> list[Leaf]:
@@ -160,6 +193,6 @@ def to_host(vectors: Sequence[Tensor]) -> Iterator[np.ndarray]:
     pieces = {}
     for device in {vector.device for vector in vectors}:
         there = [vector for vector in vectors if vector.device == device]
-        ends = np.cumsum([len(vector) for vector in there])
-        pieces[device] = iter(np.split(torch.cat(there).cpu().numpy(), ends))
+        values, ends = torch.cat(there).cpu().numpy(), accumulate(map(Tensor.numel, there))
+        pieces[device] = iter([values[start:end] for start, end in pairwise([0, *ends])])
     return (next(pieces[vector.device]) for vector in vectors)

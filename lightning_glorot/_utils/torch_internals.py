@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -52,11 +52,17 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
-@contextmanager
-def hidden_from_modes() -> Iterator[None]:
-    """Hide our arithmetic from function modes and dispatch modes."""
-    with torch._C.DisableTorchFunction(), without_dispatch_modes():
-        yield
+class hidden_from_modes:
+    """Hides our arithmetic from all modes. It runs around every call, so it is no generator."""
+
+    def __enter__(self) -> None:
+        self._functions, self._operators = torch._C.DisableTorchFunction(), without_dispatch_modes()
+        self._functions.__enter__()
+        self._operators.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._operators.__exit__(*exception)
+        self._functions.__exit__(*exception)
 
 
 class unobserved:
@@ -76,6 +82,16 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     """The 2-norm of each, in one operation, and in float32 unless some are in float64."""
     is_wide = any(tensor.dtype is torch.float64 for tensor in tensors)
     return list(torch._foreach_norm(tensors, 2, torch.float64 if is_wide else torch.float32))
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    """A copy of each floating-point tensor, in one operation."""
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
+def subtract_in_place(tensors: list[Tensor], others: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_sub_(tensors, others)
 
 
 def local_shard(tensor: Any) -> Tensor:

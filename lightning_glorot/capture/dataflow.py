@@ -1,9 +1,9 @@
 """Where each tensor of a forward pass came from. It needs no autograd, so frozen layers count."""
 
+import weakref
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_glorot._utils.tensors import is_signal, tensors_in
 from lightning_glorot.capture.hooks import Call
@@ -34,26 +34,34 @@ class Origin(NamedTuple):
         return bool(self.made_by) and self.made_by[0] in _FILLS
 
 
+_UNKNOWN = Origin()
+
+
 class DataflowGraph:
     """Follows tensors from call to call, and keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._origins = WeakIdKeyDictionary()
+        # By id, since a lookup in torch's WeakIdKeyDictionary takes longer than a small operation.
+        self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Origin:
-        return self._origins.get(tensor, Origin())
+        entry = self._origins.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else _UNKNOWN
+
+    def __setitem__(self, tensor: Tensor, origin: Origin) -> None:
+        self._origins[id(tensor)] = weakref.ref(tensor), origin
 
     def mark(self, tensor: Tensor, **changes: Any) -> None:
         if not isinstance(tensor, nn.Parameter):
-            self._origins[tensor] = self[tensor]._replace(**changes)
+            self[tensor] = self[tensor]._replace(**changes)
 
     def is_from_outside(self, tensor: Tensor) -> bool:
         """Whether this is data that the pass has neither computed nor seen before."""
         is_data = tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
-        return is_data and tensor not in self._origins
+        return is_data and self[tensor] is _UNKNOWN
 
     def copy(self, tensor: Tensor, original: Tensor) -> None:
-        self._origins[tensor] = self[original]
+        self[tensor] = self[original]._replace()
 
     def follow_call(self, call: Call, result: Any) -> None:
         outputs = [t for t in tensors_in(result) if not isinstance(t, nn.Parameter)]
@@ -61,7 +69,7 @@ class DataflowGraph:
             return
         inputs = list(tensors_in((call.args, call.kwargs)))
         origins = [self[t] for t in inputs]
-        origin = max(origins, key=lambda o: o.depth, default=Origin())
+        origin = max(origins, key=lambda o: o.depth, default=_UNKNOWN)
         paths = [o for o in origins if o.layer or (o.depth and o.from_batch)]
         if call.name in ("mul", "rmul", "imul") and any(map(_is_gate, origins)):
             paths = [o for o in origins if o.from_batch and not _is_gate(o)] or paths
@@ -79,7 +87,7 @@ class DataflowGraph:
         if axis and outputs[0].ndim >= -axis and is_signal(outputs[0]):
             origin = origin._replace(units=(axis, outputs[0].shape[axis]))
         for output in outputs:
-            self._origins[output] = origin
+            self[output] = origin
 
     def follow_weights(self, module: nn.Module, output: Tensor) -> None:
         self.mark(output, depth=self[output].depth + 1, source=module)

@@ -21,6 +21,12 @@ from torch.utils.hooks import RemovableHandle
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import release_frames
 
+# Half of all calls only ask what a tensor is like.
+_ONLY_ASK = frozenset(
+    [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point]
+    + [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")]
+)
+
 
 class Call(NamedTuple):
     """A call of a torch function. ``name`` is "relu" for F.relu, torch.relu and x.relu_ alike.
@@ -187,11 +193,19 @@ class Hooks(TorchFunctionMode):
             restride = _view_of(tensor, base)
             self._tensor_handles.append(base.register_hook(lambda g: deliver(g, restride)))
 
+    def on_accumulated(self, leaf: Tensor, receive: Callable[[Tensor], None]) -> None:
+        """Pass on a leaf each time that a backward pass has added to its ``.grad``."""
+        handle = leaf.register_post_accumulate_grad_hook(
+            lambda leaf: self._guarded(partial(receive, leaf))
+        )
+        self._tensor_handles.append(handle)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._inside or not (listener := self._listening()):
+        is_unseen = torch.compiler.is_compiling() or self._inside or func in _ONLY_ASK
+        if is_unseen or not (listener := self._listening()):
             return func(*args, **kwargs)
         call = Call(getattr(func, "__name__", "").strip("_"), func, args, kwargs)
         self._guarded(lambda: listener.before_call(call))

@@ -135,9 +135,8 @@ class LayerFinder:
         """The arguments of a call that applies weights."""
         for origin in (self.dataflow[tensor] for tensor in tensors):
             layer = last = origin.layer
-            while (
-                layer and layer.source is last.source
-            ):  # Such as a residual block and its last ReLU.
+            # Layers may share a source, such as a residual block and its last ReLU.
+            while layer and layer.source is last.source and layer not in self.hidden:
                 self.hidden.add(layer)
                 layer = layer.after
 
@@ -364,9 +363,9 @@ class LayerFinder:
 
     def _end_as_activation(self, frame: _Frame, z: Tensor) -> bool:
         """Make one layer of an activation module and the functions that it called."""
-        layer, inner = frame.candidate, self._layers[frame.start :]
-        if layer is None:
+        if (layer := frame.candidate) is None:
             return False
+        inner = self._layers[frame.start :]
         if len(frame.calls) == len(inner) == 1:  # A known function, already measured.
             layer.dropped = True
             inner[0].name = layer.name

@@ -39,14 +39,14 @@ def applies_weights(name: str, tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a function with these arguments is a dense, convolutional or recurrent layer."""
     if name in ("matmul", "mm", "einsum"):
         return any(isinstance(tensor, nn.Parameter) for tensor in tensors)
-    return re.fullmatch(_LAYER_FUNCTIONS, name) is not None
+    return _LAYER_FUNCTIONS.fullmatch(name) is not None
 
 
 def normalizes(name: str) -> bool:
     return name in ("batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm")
 
 
-_LAYER_FUNCTIONS = (
+_LAYER_FUNCTIONS = re.compile(
     r"(bi)?linear(_pointwise)?|addmm|conv(_transpose)?\dd|(lstm|gru|rnn_tanh|rnn_relu)(_cell)?"
     "|multi_head_attention_forward"
 )

@@ -8,12 +8,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.tensors import plain_arithmetic
 
 # These mix examples or positions on purpose, through a mean and a variance.
 _SHARED_STATISTICS = re.compile("(Batch|Group)Norm")
@@ -25,11 +25,18 @@ class UnsafeGraphError(RuntimeError):
 
 def dependence(
     output: GradientEdge, direction: Tensor, inputs: Sequence[GradientEdge]
-) -> Iterator[tuple[int, Tensor]]:
+) -> list[tuple[int, Tensor]]:
     """The gradient of ``output · direction`` for each input that it reaches, with its index.
 
     Batch norms and group norms count as the identity.
     """
+    with plain_arithmetic(direction.device):
+        return list(_gradients(output, direction, inputs))
+
+
+def _gradients(
+    output: GradientEdge, direction: Tensor, inputs: Sequence[GradientEdge]
+) -> Iterator[tuple[int, Tensor]]:
     order = _between(output.node, {edge.node for edge in inputs})
     arrived: dict[Node, dict[int, Tensor]] = defaultdict(dict)
     arrived[output.node][output.output_nr] = direction
@@ -45,7 +52,8 @@ def dependence(
         ):
             if parent in parents and gradient is not None:
                 shape, dtype = torch_internals.node_inputs(parent)[slot]
-                gradient = gradient.sum_to_size(shape).to(dtype)
+                if gradient.dtype != dtype or list(gradient.shape) != shape:
+                    gradient = gradient.sum_to_size(shape).to(dtype)
                 earlier = arrived[parent].get(slot)
                 arrived[parent][slot] = gradient if earlier is None else earlier + gradient
 
@@ -54,9 +62,7 @@ def _call(node: Node, gradients: dict[int, Tensor]) -> Sequence[Tensor | None]:
     if _SHARED_STATISTICS.search(node.name()):
         return [gradients.get(0)]
     arguments = [gradients.get(slot) for slot in range(len(torch_internals.node_inputs(node)))]
-    device = next(iter(gradients.values())).device.type
-    with torch.no_grad(), torch.autocast(device, enabled=False):
-        results = node(*arguments)  # type: ignore[operator]
+    results = node(*arguments)  # type: ignore[operator]
     return results if isinstance(results, tuple) else [results]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_glorot.capture.layer_finder import LayerCall
 from lightning_glorot.initialization.calibration import WantedSizes, calibrate
 from lightning_glorot.initialization.layer_scan import LayerScan
-from lightning_glorot.initialization.strategies import Sampler, Strategy, draw
+from lightning_glorot.initialization.strategies import Sampler, Strategy, VarianceScaling, draw
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.initialization.weights import CONVOLUTIONS, Weight, output_weight
 
@@ -46,6 +46,8 @@ class _Plan:
 
     def sampler(self, weight: Weight) -> Sampler:
         module = weight.module
+        if weight.parameter in self._tables:  # It is drawn again as an embedding, so spare the QR.
+            return VarianceScaling("in")
         if module in self._scan.branch_ends and not weight.parameter.any():
             return _Drawn(gain=0)  # As in LoRA, where the model must start as it was.
         if isinstance(module, _RECURRENT):

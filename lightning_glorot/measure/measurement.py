@@ -85,6 +85,7 @@ class Measurement:
 
     def _run(self, side: SidePass, weight_gradients: bool, tracer: NonFiniteTracer | None) -> None:
         model, recorder = self._model, self.recorder
+        weight_gradients &= self._options.gradients
         # FSDP2 shards its weights again only in a backward pass.
         needs_backward = self._options.gradients or any(map(is_sharded, model.parameters()))
         with isolated_pass(model):
@@ -102,11 +103,11 @@ class Measurement:
                     for listener in listeners:
                         listener.on_loss(loss)
                     if needs_backward and loss.requires_grad:
-                        self._backward(loss, side.loss_scale)
+                        self._backward(loss, side.loss_scale, weight_gradients)
             finally:
                 for listener in listeners:
                     listener.hooks.detach()
-            if weight_gradients and self._options.gradients:
+            if weight_gradients:
                 self._loss_kind = LossKind.NONE if loss is None else self._kind_of(loss)
                 with torch_internals.hidden_from_modes():  # The guard on writes is slow.
                     self._weights.record_side_gradients(recorder.gradient_factor)
@@ -154,10 +155,14 @@ class Measurement:
             },
         )
 
-    def _backward(self, loss: Tensor, loss_scale: Tensor | None) -> None:
+    def _backward(self, loss: Tensor, loss_scale: Tensor | None, weight_gradients: bool) -> None:
         if loss_scale is not None:
             self.recorder.gradient_factor = 1 / loss_scale
             loss = loss * loss_scale
+        if weight_gradients and not torch_internals.has_sharded_weights(self._model):
+            with torch_internals.hidden_from_modes():
+                hooks, factor = self.recorder.hooks, self.recorder.gradient_factor
+                self._weights.free_side_gradients_early(hooks, loss, factor)
         # A plain loop may have called us from inside its own autocast.
         with contained_backward(self._model, loss), torch.autocast(loss.device.type, enabled=False):
             loss.backward()

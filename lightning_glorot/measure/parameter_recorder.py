@@ -1,13 +1,22 @@
 """Records the weights, their gradients, and what one optimizer step does to them."""
 
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from lightning_glorot._utils.tensors import is_sharded, sampled_values
+from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.tensors import (
+    graph_nodes,
+    in_full_precision,
+    is_plain,
+    is_sharded,
+    sampled_values,
+)
+from lightning_glorot.capture.hooks import Hooks
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
 from lightning_glorot.statistics.statistic import Reads
@@ -28,7 +37,7 @@ class ParameterRecorder:
         self.unreadable: list[str] = []
         self._model, self._selection, self._tensors, self._rank = model, selection, tensors, rank
         self._recorded: set[tuple[str, Reads]] = set()
-        self._samples: dict[str, tuple[nn.Parameter, Tensor]] = {}
+        self._samples: dict[str, Tensor] = {}
         self._seen_without_gradient: dict[str, None] = {}
 
     @cached_property
@@ -46,35 +55,57 @@ class ParameterRecorder:
         names = self._seen_without_gradient
         return [name for name in names if (name, Reads.WEIGHT_GRADIENTS) not in self._recorded]
 
+    def free_side_gradients_early(self, hooks: Hooks, loss: Tensor, factor: Any) -> None:
+        """Record each matrix's gradient as it arrives, so that they never all exist at once."""
+        # A custom function may run a backward pass of its own, which adds to the same gradients.
+        if any(isinstance(node, BackwardCFunction) for node in graph_nodes([loss])):
+            return
+
+        def take(name: str, stand_in: Tensor) -> None:
+            self._record(name, Reads.WEIGHT_GRADIENTS, stand_in.grad, factor)
+            stand_in.grad = None
+
+        for name, stand_in in self._selected().items():
+            if is_plain(stand_in) and stand_in.ndim > 1 and stand_in.requires_grad:
+                hooks.on_accumulated(stand_in, partial(take, name))
+
     def record_side_gradients(self, factor: Any) -> None:
         """Record the gradients of the stand-ins, at the end of a side pass."""
-        for name, stand_in in self._selected().items():
-            self._record_gradient(name, stand_in, factor)
+        with self._tensors.borrowing():
+            for name, stand_in in self._selected().items():
+                self._record_gradient(name, stand_in, factor)
 
     def before_update(self, updated: Iterable[Tensor], *, gradients: bool, factor: Any) -> None:
         """An optimizer is about to change these parameters."""
         ids = set(map(id, updated))
-        for name, parameter in self.parameters.items():
-            if id(parameter) not in ids or name in self._samples:
-                continue
-            self._record(name, Reads.WEIGHTS, parameter)
-            if gradients:
-                self._record_gradient(name, parameter, factor)
-            can_sample = parameter.layout == torch.strided and name not in self.unreadable
-            if parameter.grad is not None and can_sample and self._is_counted_here(parameter):
-                self._samples[name] = parameter, sampled_values(parameter, _UPDATE_SAMPLE).clone()
+        new = {n: p for n, p in self.parameters.items() if id(p) in ids and n not in self._samples}
+        with self._tensors.borrowing():
+            for name, parameter in new.items():
+                self._record(name, Reads.WEIGHTS, parameter)
+                if gradients:
+                    self._record_gradient(name, parameter, factor)
+            moving = {name: p for name, p in new.items() if self._may_move(name, p)}
+            samples = torch_internals.copies(list(map(_sample, moving.values())))
+            self._samples |= zip(moving, samples, strict=True)
 
     def finish(self, call_order: Mapping[nn.Module, int]) -> dict[str, nn.Parameter]:
         """Record the updates and the remaining weights. Returns the parameters in depth order."""
-        parameters = self._in_depth_order(call_order)
-        for name, parameter in parameters.items():
-            self._record(name, Reads.WEIGHTS, parameter)
-        for name, (parameter, before) in self._samples.items():
-            self._tensors.record(name, Reads.WEIGHTS_BEFORE_UPDATE, before, bins=False)
-            self._tensors.record(
-                name, Reads.UPDATE, sampled_values(parameter, _UPDATE_SAMPLE) - before, bins=False
-            )
+        parameters, samples = self._in_depth_order(call_order), self._samples
+        with self._tensors.borrowing():
+            for name, parameter in parameters.items():
+                self._record(name, Reads.WEIGHTS, parameter)
+            for name, before in samples.items():
+                self._tensors.record(name, Reads.WEIGHTS_BEFORE_UPDATE, before, bins=False)
+        with self._tensors.borrowing():
+            now = [_sample(parameters[name]) for name in samples]
+            torch_internals.subtract_in_place(list(samples.values()), now)
+            for name, update in samples.items():
+                self._tensors.record(name, Reads.UPDATE, update, bins=False)
         return parameters
+
+    def _may_move(self, name: str, parameter: Tensor) -> bool:
+        can_sample = parameter.layout == torch.strided and name not in self.unreadable
+        return parameter.grad is not None and can_sample and self._is_counted_here(parameter)
 
     def _record_gradient(self, name: str, parameter: Tensor, factor: Any) -> None:
         self._record(name, Reads.WEIGHT_GRADIENTS, parameter.grad, factor)
@@ -118,3 +149,10 @@ class ParameterRecorder:
             for parameter in module.parameters(recurse=False):
                 order[parameter] = min(latest, order.get(parameter, latest))
         return dict(sorted(self.parameters.items(), key=lambda item: order.get(item[1], 0)))
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    """A small parameter is its own sample, which takes no operation."""
+    if is_plain(parameter) and parameter.numel() <= _UPDATE_SAMPLE:
+        return in_full_precision(parameter)
+    return sampled_values(parameter, _UPDATE_SAMPLE)

@@ -151,10 +151,14 @@ def final_state_of(layer: LayerCall) -> tuple[LayerCall, str]:
 def _has_slope(function: Elementwise, s: Tensor, axis: int) -> Tensor:
     """For each unit, whether the function's slope is other than zero on some example."""
     size = _SLICE_ON_CPU if s.is_cpu else _SLICE_ELSEWHERE
-    pieces = s.split(max(1, size * len(s) // s.numel())) if axis else [s]
+    first, *others = s.split(max(1, size * len(s) // s.numel())) if axis else [s]
     with torch.inference_mode(False), torch.enable_grad(), own_saved_tensors():
-        has_slope = [_any_by_unit(_slope(function, piece), axis) for piece in pieces]
-    return torch.stack(has_slope).any(0)
+        has_slope = _any_by_unit(_slope(function, first), axis)
+        for piece in others:
+            if s.is_cpu and has_slope.all():  # Only a CPU can look without waiting.
+                break
+            has_slope |= _any_by_unit(_slope(function, piece), axis)
+    return has_slope
 
 
 def _slope(function: Elementwise, s: Tensor) -> Tensor:

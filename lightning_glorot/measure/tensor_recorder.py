@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_glorot._utils.tensors import local_values
 from lightning_glorot.statistics.catalog import STATISTICS
-from lightning_glorot.statistics.reduce import SummaryBatch
+from lightning_glorot.statistics.reduce import Measure, SummaryBatch
 from lightning_glorot.statistics.statistic import Reads
 
 Reductions = dict[Reads | str, Any]
@@ -19,12 +19,17 @@ class TensorRecorder:
 
     def __init__(self, exact_histograms: bool) -> None:
         self._batch = SummaryBatch(exact_histograms)
+        self.borrowing = self._batch.borrowing
+        self._readers = {
+            reads: {name: s for name, s in STATISTICS.items() if reads in s.reads}
+            for reads in Reads
+        }
 
     def record(
         self, owner: Hashable, reads: Reads, tensor: Tensor, factor: Any = None, **options: Any
     ) -> None:
         """Record ``tensor * factor`` for a layer or parameter. The options are SummaryBatch's."""
-        statistics = {name: s for name, s in STATISTICS.items() if reads in s.reads}
+        statistics = self._readers[reads]
         if not all(statistic.reduce for statistic in statistics.values()):
             self._batch.summarize((owner, reads), tensor, factor=factor, **options)
         for name, statistic in statistics.items():
@@ -37,6 +42,10 @@ class TensorRecorder:
     def keep(self, owner: Hashable, key: Hashable, vector: Tensor) -> None:
         """Keep a small vector as it is."""
         self._batch.keep((owner, key), vector)
+
+    def measure(self, owner: Hashable, key: Hashable, measure: Measure, tensor: Tensor) -> None:
+        """Keep the tensor's row of a measure that takes a stack of tensors."""
+        self._batch.measure((owner, key), measure, tensor)
 
     def fetch(self) -> dict[Any, dict[Any, Any]]:
         """For each owner, its summaries and vectors. This is the one wait for the device."""

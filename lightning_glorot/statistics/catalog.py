@@ -17,7 +17,7 @@ def _dead_share(ranks: list[np.ndarray]) -> float | None:
     """A unit is dead if it has no slope on any rank. Ranks with other widths do not compare."""
     if len({has_slope.shape for has_slope in ranks}) > 1:
         return None
-    return float(np.mean(~np.any(ranks, axis=0)))
+    return float(np.count_nonzero(sum(ranks) == 0) / len(ranks[0]))
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,51 @@
 """Reduce tensors on their device. Only ``SummaryBatch.fetch`` waits for the device."""
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_glorot._utils.tensors import at_least_float32, local_values, to_host
+from lightning_glorot._utils.tensors import (
+    in_full_precision,
+    is_plain,
+    local_values,
+    plain_arithmetic,
+    to_host,
+)
 from lightning_glorot.statistics.binning import Binning, decode
+from lightning_glorot.statistics.moments import MOMENTS, as_summary, moments
+from lightning_glorot.statistics.stacker import Stacker, chunk_size
 from lightning_glorot.statistics.summary import Summary, merge
 
 EXACT_UP_TO, SAMPLE = 2**19, 2**16
 
-# A chunk bounds the scratch memory, stays in a CPU's cache, and keeps counts exact in float32.
-_CHUNK_ON_CPU = 2**17
-_CHUNK_ELSEWHERE = 2**22
+Measure = Callable[[Tensor], Tensor]
+
+
+class _Options(NamedTuple):
+    unsaturated: tuple[float, float] | None
+    percentiles: bool
+    bins: bool
+
+
+class _Reduced(NamedTuple):
+    """Of tensors with one size: ``[tensors, chunks, MOMENTS]``, and the counts of each chunk."""
+
+    keys: list[Hashable]
+    moments: Tensor
+    counts: list[Tensor]
+    is_bounded: bool
 
 
 class SummaryBatch:
     """Takes tensors one by one, keeps a few numbers of each, and copies all to the host at once.
+
+    Small tensors wait for others of their shape, and are reduced together as the rows of a matrix.
 
     Args:
         exact: Bin every value, however many there are.
@@ -30,8 +53,11 @@ class SummaryBatch:
 
     def __init__(self, exact: bool = False) -> None:
         self._exact = exact
-        self._tensors: list[tuple[Hashable, Tensor, list[Tensor], bool]] = []
-        self._vectors: list[tuple[Hashable, Tensor]] = []
+        self._is_borrowing = False
+        # Each device's backward pass has a thread of its own.
+        self._stackers: dict[torch.device, Stacker] = defaultdict(Stacker)
+        self._reduced: list[_Reduced] = []
+        self._vectors: list[tuple[list[Hashable], Tensor]] = []
         self._implicit_zeros: list[tuple[Hashable, int]] = []
 
     def summarize(
@@ -45,37 +71,87 @@ class SummaryBatch:
         bins: bool = True,
     ) -> None:
         """Summarize ``tensor * factor``, counting values outside the ``unsaturated`` range."""
-        values = _flat(local_values(tensor))
-        if tensor.layout != torch.strided and (zeros := tensor.numel() - len(values)) > 0:
-            self._implicit_zeros.append((key, zeros))
-        if not len(values):
+        is_as_it_is = self._is_borrowing and is_plain(tensor)
+        values = tensor if is_as_it_is else local_values(tensor)
+        options, size = _Options(unsaturated, percentiles, bins), values.numel()
+        if tensor.layout != torch.strided and tensor.numel() > size:
+            self._implicit_zeros.append((key, tensor.numel() - size))
+        if not size:
             return
-        moments = torch.stack([_moments(x, unsaturated) for x in _chunks(values, factor)])
-        rows = []
-        if bins:
-            binning = Binning(moments[:, 0].amin(), moments[:, 1].amax())
-            counted = values if self._exact or len(values) <= EXACT_UP_TO else _sample(values)
-            rows = [binning.count(x, percentiles) for x in _chunks(counted, factor)]
-        self._tensors.append((key, moments.flatten(), rows, unsaturated is not None))
+        if not _may_wait(values):
+            self._reduce([key], _as_row(values), factor, options)
+            return
+        if factor is not None:
+            values = in_full_precision(values) * factor
+        elif not self._is_borrowing:
+            values = values.clone()
+        self._stackers[values.device].add(key, values, options, self._receive)
+
+    def measure(self, key: Hashable, measure: Measure, tensor: Tensor) -> None:
+        """Keep the tensor's row of ``measure``, which maps ``[n, *shape]`` to ``[n, ...]``."""
+        if _may_wait(values := local_values(tensor)):
+            self._stackers[values.device].add(key, values.clone(), measure, self._receive)
+        else:
+            self._receive([key], values[None], measure)
 
     def keep(self, key: Hashable, vector: Tensor) -> None:
         """Keep a small vector as it is."""
-        self._vectors.append((key, local_values(vector).flatten().float()))
+        self._vectors.append(([key], local_values(vector).flatten().float()))
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Summarize without copies. The tensors must not change until the block ends."""
+        self._is_borrowing = True
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._is_borrowing = False
+            self._flush()
 
     def fetch(self) -> tuple[dict[Any, Summary], dict[Any, np.ndarray]]:
         """The summaries and the vectors, by key, in one transfer a device."""
-        pieces = [piece for _, moments, rows, _ in self._tensors for piece in (moments, *rows)]
+        self._flush()
+        pieces = [piece.flatten() for r in self._reduced for piece in (r.moments, *r.counts)]
         arrays = to_host([*pieces, *(vector for _, vector in self._vectors)])
         parts = defaultdict(list)
-        for key, _, rows, is_bounded in self._tensors:
-            summary = merge([_as_summary(row) for row in next(arrays).reshape(-1, 8).tolist()])
-            summary.is_bounded = is_bounded
-            parts[key].append(decode(summary, [next(arrays).astype(np.float64) for _ in rows]))
-        vectors = {key: next(arrays).copy() for key, _ in self._vectors}
+        for keys, _, counts, is_bounded in self._reduced:
+            chunks = next(arrays).reshape(len(keys), -1, MOMENTS).tolist()
+            summaries = [merge(list(map(as_summary, rows))) for rows in chunks]
+            decode(summaries, [next(arrays).reshape(len(keys), -1) for _ in counts])
+            for key, summary in zip(keys, summaries, strict=True):
+                summary.is_bounded = is_bounded
+                parts[key].append(summary)
+        vectors: dict[Any, np.ndarray] = {}
+        for keys, _ in self._vectors:
+            vectors |= zip(keys, next(arrays).reshape(len(keys), -1).copy(), strict=True)
         for key, count in self._implicit_zeros:
             parts[key].append(Summary.of_zeros(count))
-        self._tensors, self._vectors, self._implicit_zeros = [], [], []
+        self._reduced, self._vectors, self._implicit_zeros = [], [], []
         return {key: merge(summaries) for key, summaries in parts.items()}, vectors
+
+    def _flush(self) -> None:
+        for stacker in self._stackers.values():
+            with torch.no_grad():
+                stacker.flush(self._receive)
+
+    def _receive(self, keys: list[Hashable], stack: Tensor, purpose: Any) -> None:
+        if isinstance(purpose, _Options):
+            self._reduce(keys, stack.reshape(len(keys), -1), None, purpose)
+        else:
+            with plain_arithmetic(stack.device):
+                self._vectors.append((keys, purpose(stack).flatten().float()))
+
+    def _reduce(
+        self, keys: list[Hashable], rows: Tensor, factor: float | Tensor | None, options: _Options
+    ) -> None:
+        found = torch.stack([moments(x, options.unsaturated) for x in _chunks(rows, factor)], 1)
+        counts = []
+        if options.bins:
+            binning = Binning(found[..., :1].amin(1), found[..., 1:2].amax(1))
+            counted = rows if self._exact or rows.shape[1] <= EXACT_UP_TO else _sample(rows)
+            counts = [binning.count(x, options.percentiles) for x in _chunks(counted, factor)]
+        self._reduced.append(_Reduced(keys, found, counts, options.unsaturated is not None))
 
 
 def summarize(tensor: Tensor) -> Summary:
@@ -85,19 +161,25 @@ def summarize(tensor: Tensor) -> Summary:
     return summaries.fetch()[0][None]
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def _as_row(tensor: Tensor) -> Tensor:
     """In memory order, so that a permuted tensor is not copied."""
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).reshape(1, -1)
 
 
-def _chunks(values: Tensor, factor: float | Tensor | None) -> Iterator[Tensor]:
-    for chunk in values.split(_CHUNK_ON_CPU if values.is_cpu else _CHUNK_ELSEWHERE):
-        x = chunk.to(at_least_float32(chunk.dtype))
-        yield x if factor is None else x * factor
+def _may_wait(values: Tensor) -> bool:
+    """A subclass may lack an operator, and its caller has to hear of that at once."""
+    return is_plain(values) and 2 * values.numel() <= chunk_size(values)
 
 
-def _sample(values: Tensor) -> Tensor:
-    return values[(_positions(values.device) * len(values)).bitwise_right_shift_(28)]
+def _chunks(rows: Tensor, factor: float | Tensor | None) -> Iterator[Tensor]:
+    for chunk in map(in_full_precision, rows.split(chunk_size(rows), 1)):
+        yield chunk if factor is None else chunk * factor
+
+
+def _sample(rows: Tensor) -> Tensor:
+    positions = (_positions(rows.device) * rows.shape[1]).bitwise_right_shift_(28)
+    return rows.gather(1, positions[None])
 
 
 @functools.cache
@@ -106,43 +188,3 @@ def _positions(device: torch.device) -> Tensor:
     stretch = 2**28 // SAMPLE
     offsets = np.random.default_rng(0).integers(stretch, size=SAMPLE)
     return torch.from_numpy(np.arange(SAMPLE) * stretch + offsets).to(device)
-
-
-def _moments(x: Tensor, unsaturated: tuple[float, float] | None) -> Tensor:
-    """Of the finite values: least, greatest, count, a unit, and mean and variance in that unit.
-
-    Then the counts of the saturated values and of the others.
-    """
-    low, high = x.aminmax()
-    num = size = x.new_full((), len(x))
-    # A CPU can look without waiting, and so skip the masks where there is nothing to mask.
-    if not (x.is_cpu and math.isfinite(high - low)):
-        x = x.nan_to_num(math.nan, math.nan, math.nan)
-        low, high = x.nan_to_num(math.inf).amin(), x.nan_to_num(-math.inf).amax()
-        num = size - x.isnan().sum()
-    largest = torch.maximum(-low, high).clamp_(min=torch.finfo(x.dtype).tiny * 2)
-    unit = largest.log2_().floor_().sub_(1).exp2_()
-    scaled = x / unit  # Exact, and of a size that can be squared whatever x is.
-    mean = scaled.nansum() / num
-    drift = scaled.sub_(mean).nansum() / num  # What rounding left of the mean.
-    variance = scaled.square_().nansum() / num - drift * drift
-    saturated = size * 0
-    if unsaturated is not None:
-        saturated = torch.clamp(x, *unsaturated, out=scaled).ne_(x).sum() - (size - num)
-    return torch.stack([low, high, num, unit, mean + drift, variance, saturated, size - num])
-
-
-def _as_summary(moments: list[float]) -> Summary:
-    """One row of ``_moments``."""
-    low, high, num, unit, mean, variance, saturated, non_finite = moments
-    if not num:
-        return Summary(non_finite=int(non_finite))
-    return Summary(
-        num=int(num),
-        non_finite=int(non_finite),
-        saturated=int(saturated),
-        low=low,
-        high=high,
-        mean=min(max(mean * unit, low), high),
-        std=math.sqrt(max(variance, 0)) * unit if high > low else 0.0,
-    )

@@ -1,5 +1,6 @@
 """How a statistic is declared. The statistics themselves are in catalog.py."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
@@ -20,7 +21,9 @@ class Reads(Enum):
     JACOBIAN_SPECTRUM = "jacobian_spectrum"
     HAS_SLOPE = "has_slope"  # For each unit, whether its slope is other than 0 on some example.
     WEIGHTS_BEFORE_UPDATE = "weights_before_update"  # A sample of the weights,
-    UPDATE = "update"  # and how one optimizer step changed that sample.
+    UPDATE = "update"  # and what one optimizer step took away from that sample.
+
+    __hash__ = object.__hash__  # Enum's own is Python code, and these are keys of every tensor.
 
 
 class Panel(NamedTuple):
@@ -92,15 +95,16 @@ def evaluate(
     Args:
         ranks: Each rank's summaries by the tensor that was read, and its vectors by statistic.
     """
-    keys = dict.fromkeys(key for rank in ranks for key in rank)
-    parts = {key: [rank[key] for rank in ranks if key in rank] for key in keys}
-    merged = {key: merge(found) for key, found in parts.items() if isinstance(key, Reads)}
+    parts = defaultdict(list)
+    for rank in ranks:
+        for key, part in rank.items():
+            parts[key].append(part)
+    inputs = {key: found if isinstance(key, str) else merge(found) for key, found in parts.items()}
     values = {}
     for name, statistic in statistics.items():
-        if statistic.reduce and name in parts:
-            values[name] = statistic.value(parts[name])
-        elif not statistic.reduce and all(reads in merged for reads in statistic.reads):
-            values[name] = statistic.value(*(merged[reads] for reads in statistic.reads))
+        keys = (name,) if statistic.reduce else statistic.reads
+        if all(map(inputs.__contains__, keys)):
+            values[name] = statistic.value(*map(inputs.get, keys))
     return values
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_glorot.statistics.histogram import Histogram
 
 BINS = 128
+_NO_COUNTS, _NO_MAGNITUDES = np.zeros(0, np.int64), np.zeros((0, 2))
 
 
 @dataclass
@@ -29,9 +30,9 @@ class Summary:
     std: float = math.nan
     width: float = 1.0
     first_bin: int = 0
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    counts: np.ndarray = field(default_factory=lambda: _NO_COUNTS)
     # Rows of (|value|, how often), for percentiles.
-    magnitudes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)))
+    magnitudes: np.ndarray = field(default_factory=lambda: _NO_MAGNITUDES)
 
     @classmethod
     def of_zeros(cls, count: int) -> "Summary":
@@ -47,7 +48,8 @@ class Summary:
         """A percentile of |value|, interpolated between ranks as NumPy does."""
         if not len(self.magnitudes):
             return math.nan
-        values, weights = self.magnitudes[self.magnitudes[:, 0].argsort()].T
+        # Each part is in order already, which a stable sort is quick to find.
+        values, weights = self.magnitudes.take(self.magnitudes[:, 0].argsort(kind="stable"), 0).T
         rank = fraction * (self.num - 1)
         around = np.searchsorted(weights.cumsum(), [math.floor(rank), math.ceil(rank)], "right")
         below, above = np.minimum(
@@ -56,8 +58,9 @@ class Summary:
         return float(below + (above - below) * (rank % 1))
 
     def histogram(self) -> Histogram:
-        counts = np.trim_zeros(self.counts, "b").tolist()
-        edges = [(self.first_bin + k) * self.width for k in range(len(counts) + 1)]
+        filled = self.counts.nonzero()[0]
+        counts = self.counts[: filled[-1] + 1].tolist() if len(filled) else []
+        edges = (np.arange(self.first_bin, self.first_bin + len(counts) + 1) * self.width).tolist()
         return Histogram(
             edges=tuple(edges) if counts else (),
             counts=tuple(counts),

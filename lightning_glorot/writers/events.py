@@ -1,10 +1,15 @@
 """A whole measurement as one TensorBoard event: each ``add_scalar`` would be one of its own."""
 
 import io
+import math
 from typing import Any
 
 from lightning_glorot._utils import torch_internals
 from lightning_glorot.statistics.histogram import Histogram
+
+# A bin takes 16 bytes, so the more histograms an event has, the more of their bins are joined.
+_BINS_IN_AN_EVENT, _FEWEST_BINS = 3000, 20
+_FAST_OCTREE = 2  # One of Pillow's methods to choose a palette.
 
 
 def add_summary(
@@ -18,19 +23,22 @@ def add_summary(
     from tensorboard.compat.proto import summary_pb2  # It is slow to import.
 
     summary = summary_pb2.Summary()
+    most_bins = max(_BINS_IN_AN_EVENT // max(len(histograms), 1), _FEWEST_BINS)
     for tag, value in scalars.items():
         summary.value.add(tag=tag, simple_value=value)
     for tag, histogram in histograms.items():
-        summary.value.add(tag=tag, histo=_fields(histogram))
+        summary.value.add(tag=tag, histo=_fields(histogram, most_bins))
     for tag, picture in pictures.items():
-        picture.save(png := io.BytesIO(), "PNG", compress_level=3)
+        few_colours = picture.quantize(64, _FAST_OCTREE)  # That makes it a third of the size.
+        few_colours.save(png := io.BytesIO(), "PNG", compress_level=5)
         size = {"height": picture.height, "width": picture.width, "colorspace": 3}
         summary.value.add(tag=tag, image={**size, "encoded_image_string": png.getvalue()})
     if writer := torch_internals.file_writer(events):
         writer.add_summary(summary, step)
 
 
-def _fields(histogram: Histogram) -> dict[str, Any]:
+def _fields(histogram: Histogram, most_bins: int) -> dict[str, Any]:
+    counts, joined = histogram.counts, math.ceil(len(histogram.counts) / most_bins) or 1
     # Readers take the first bin to begin at the minimum, and the last to end at the maximum.
     return {
         "min": histogram.min,
@@ -38,6 +46,6 @@ def _fields(histogram: Histogram) -> dict[str, Any]:
         "num": histogram.num,
         "sum": histogram.mean * histogram.num,
         "sum_squares": histogram.rms * histogram.rms * histogram.num,
-        "bucket_limit": histogram.edges[1:],
-        "bucket": histogram.counts,
+        "bucket_limit": histogram.edges[joined:-1:joined] + histogram.edges[-1:],
+        "bucket": [sum(counts[n : n + joined]) for n in range(0, len(counts), joined)],
     }

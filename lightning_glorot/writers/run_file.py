@@ -26,6 +26,7 @@ BINS = 48
 HISTOGRAM = np.dtype([("low", "<f4"), ("high", "<f4"), ("heights", "u1", BINS)])
 CURVES = ("loss", "learning_rate", "gradient_norm")
 STEP = np.dtype([("step", "<f8"), *((name, "<f4") for name in CURVES)])
+_SHARES, _LARGEST = np.linspace(0, 1, BINS + 1), float(np.finfo("f4").max)
 
 
 class RunFile:
@@ -108,12 +109,11 @@ def pack(histograms: Sequence[Histogram | None]) -> np.ndarray:
 def rebin(edges: Sequence[float], counts: Sequence[float], low: float, high: float) -> Any:
     heights = np.ones(BINS)
     if high > low:
-        below = np.concatenate([[0], np.cumsum(counts)])
-        heights = np.diff(
-            np.interp(np.linspace(low, high, BINS + 1), np.clip(edges, low, high), below, 0)
-        )
-    largest = float(np.finfo("f4").max)
-    return max(low, -largest), min(high, largest), np.ceil(255 * heights / (heights.max() or 1))
+        ends, below = np.array(edges).clip(low, high), np.array((0, *counts)).cumsum()
+        below = np.interp(low * _SHARES[::-1] + high * _SHARES, ends, below, 0)
+        heights = below[1:] - below[:-1]
+    heights = np.ceil(heights * 255 / (heights.max() or 1))
+    return max(low, -_LARGEST), min(high, _LARGEST), heights.clip(0, 255)
 
 
 def _values(owners: list[Any], name: str, marks: str) -> np.ndarray:

@@ -121,3 +121,18 @@ def test_a_large_tensor_is_binned_from_a_sample_and_all_else_stays_exact(device)
     histogram = exact.layers["model"].activations
     clipped = values.clamp(-50, 50).flatten()[1:].double().numpy()
     assert histogram.counts == tuple(np.histogram(clipped, histogram.edges)[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [5, 3000, 20_000])
+def test_tensors_that_are_reduced_together_do_not_affect_each_other(device, size):
+    tensors = [torch.randn(size) * 10.0**exponent for exponent in range(-30, 31, 3)]
+    tensors += [torch.zeros(size), torch.ones(size), torch.randn(size), torch.randn(size) + 50]
+    tensors[-2][:3] = torch.tensor([math.nan, math.inf, -math.inf])
+    summaries = SummaryBatch()
+    for key, values in enumerate(tensors):
+        summaries.summarize(key, own := values.to(device, copy=True), percentiles=True)
+        own.zero_()  # The model may go on to change it in place.
+    found, _ = summaries.fetch()
+    for key, values in enumerate(tensors):
+        assert_describes(found[key], values)

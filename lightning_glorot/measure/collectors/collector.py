@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_glorot._utils.tensors import is_sharded
+from lightning_glorot._utils.tensors import is_sharded, plain_arithmetic
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.capture.layer_finder import LayerCall, LayerFinder
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
 from lightning_glorot.measure.training import Training
+from lightning_glorot.statistics.reduce import Measure
 
 Result = TypeVar("Result")
 Kept = Mapping[Hashable, list[float]]
@@ -78,11 +78,18 @@ class Collector(ABC, Generic[Result]):
 
     def keep(self, key: Hashable, measure: Callable[..., Tensor], *tensors: Tensor) -> None:
         """Keep ``measure(*tensors)``, once for each key, in full precision and outside autograd."""
+        self._once(key, tensors, lambda: self._tensors.keep(self, key, measure(*tensors)))
+
+    def keep_row(self, key: Hashable, measure: Measure, tensor: Tensor, sample: Measure) -> None:
+        """The same for a measure of many layers. It takes a stack of their samples at once."""
+        self._once(key, [tensor], lambda: self._tensors.measure(self, key, measure, sample(tensor)))
+
+    def _once(self, key: Hashable, tensors: Sequence[Tensor], keep: Callable[[], None]) -> None:
         if key in self._kept or any(t.is_nested or is_sharded(t) or not t.numel() for t in tensors):
             return
         self._kept.add(key)
         try:
-            with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-                self._tensors.keep(self, key, measure(*tensors))
+            with plain_arithmetic(tensors[0].device):
+                keep()
         except (RuntimeError, TypeError, IndexError):  # One odd call must not cost all the rest.
             self.finder.note(f"the diagnosis's {self.subject} check, on an unusual call")

@@ -25,20 +25,30 @@ class ExampleDiversity(NamedTuple):
 def examples_first(values: Tensor, examples: int) -> Tensor | None:
     """The tensor as ``[examples, ...]``, or ``None`` if none of its axes has that length."""
     if examples > 1 and values.ndim > 1 and examples in values.shape:
-        return values.movedim(values.shape.index(examples), 0)
+        axis = values.shape.index(examples)
+        return values.movedim(axis, 0) if axis else values
     return None
+
+
+def sample_of(examples: Tensor) -> Tensor:
+    """Of ``[examples, ...]``."""
+    step = math.ceil((examples.shape[1:].numel() / _VALUES) ** (1 / (examples.ndim - 1)))
+    return examples[(slice(_EXAMPLES), *[slice(None, None, step)] * (examples.ndim - 1))]
+
+
+def diversities(samples: Tensor) -> Tensor:
+    """``[n, fields of ExampleDiversity]``, from ``[n, examples, ...]``."""
+    rows, axes = samples.flatten(2).float(), (1, 2)
+    largest = rows.abs().amax(axes).clamp_(min=torch.finfo(rows.dtype).tiny)
+    rows = rows / largest[:, None, None]  # So that squares neither overflow nor vanish.
+    size = rows.square().mean(axes).sqrt_()
+    gram = rows.sub_(rows.mean(1, keepdim=True)) @ rows.mT
+    total = gram.diagonal(0, *axes).sum(1)
+    spread = (total / ((rows.shape[1] - 1) * rows.shape[2])).sqrt_()
+    rank = 1 / (gram / total[:, None, None]).square_().sum(axes)
+    return torch.stack([size * largest, spread * largest, rank], 1)
 
 
 def diversity(examples: Tensor) -> Tensor:
     """The fields of ``ExampleDiversity``, from ``[examples, ...]``."""
-    step = math.ceil((examples[0].numel() / _VALUES) ** (1 / (examples.ndim - 1)))
-    rows = examples[(slice(_EXAMPLES), *[slice(None, None, step)] * (examples.ndim - 1))]
-    rows = rows.flatten(1).float()
-    largest = rows.abs().amax().clamp(min=torch.finfo(rows.dtype).tiny)
-    rows = rows / largest  # So that squares neither overflow nor vanish.
-    centred = rows - rows.mean(0)
-    gram = centred @ centred.T
-    total = gram.trace()
-    spread = (total / (rows.numel() - rows.shape[1])).sqrt()
-    rank = 1 / (gram / total).square().sum()
-    return torch.stack([rows.square().mean().sqrt() * largest, spread * largest, rank])
+    return diversities(sample_of(examples)[None])[0]

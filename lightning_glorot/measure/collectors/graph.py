@@ -12,8 +12,9 @@ from lightning_glorot.capture.layer_finder import LayerCall, nearest
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.collectors.diversity import (
     ExampleDiversity,
-    diversity,
+    diversities,
     examples_first,
+    sample_of,
 )
 
 
@@ -103,7 +104,7 @@ class GraphCollector(Collector[LayerGraph]):
         self._shapes[layer] = width, positions, dataflow[z].weights
         self._lines[layer] = user_line()
         if (rows := examples_first(z, examples)) is not None:
-            self.keep(layer, diversity, rows)
+            self.keep_row(layer, diversities, rows, sample_of)
 
     def on_weights(self, module: str, tensors: Sequence[Tensor], owner: nn.Module) -> None:
         for tensor in tensors:

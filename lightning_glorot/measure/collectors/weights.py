@@ -22,13 +22,16 @@ class SymmetryCollector(Collector[dict[tuple[str, str], float]]):
             # Equal filters are no fault where each reads a channel of its own.
             mixes = tensor.ndim > 1 and len(tensor) > 1 and getattr(owner, "groups", 1) == 1
             if weight and mixes and tensor.requires_grad:
-                self.keep((weight, module), _identical_rows, tensor)
+                self.keep_row((weight, module), _identical_rows, tensor, _some_rows)
 
     def result(self, kept: Any) -> dict[tuple[str, str], float]:
         return {key: share for key, (share,) in kept.items()}
 
 
-def _identical_rows(weight: Tensor) -> Tensor:
-    """The share of a weight's units that equal their neighbour."""
-    rows = weight[:: math.ceil(len(weight) / _SAMPLED_ROWS)].flatten(1)
-    return (rows[1:] == rows[:-1]).all(1).float().mean()
+def _some_rows(weight: Tensor) -> Tensor:
+    return weight[:: math.ceil(len(weight) / _SAMPLED_ROWS)]
+
+
+def _identical_rows(weights: Tensor) -> Tensor:
+    """For each of ``[n, units, ...]``, the share of its units that equal their neighbour."""
+    return (weights.flatten(2).float().diff(dim=1).abs_().amax(2) == 0).float().mean(1)

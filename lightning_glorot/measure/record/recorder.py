@@ -139,9 +139,9 @@ class StepRecorder:
         self, step: int, optimizers: OptimizerView, scale: Tensor | None, holds_scale: bool
     ) -> None:
         """Read the gradients and the weights. The gradients may still hold the loss scale."""
-        sample = self._sample = self._sample or BlockSample(self._model, optimizers)
         current = self._step(step)
         with torch_internals.unobserved():
+            sample = self._sample = self._sample or BlockSample(self._model, optimizers)
             if current.weights is None and (weights := sample.read_weights()) is not None:
                 current.weights = _Values(weights)
             present, norms = sample.read_gradients()
