@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from lightning_glorot._utils.tensors import evenly_spaced
 from lightning_glorot._utils.text import printable
@@ -55,7 +55,17 @@ def by_depth(now: Snapshot, then: Snapshot | None = None, columns: int = 1) -> I
     for index, panel in enumerate(panels):
         row, column = divmod(index, columns)
         image.paste(_draw(panel, now, then), (column * _WIDTH, _HEADER + row * _HEIGHT))
-    return image
+    return image.quantize(palette=_palette(), dither=Image.Dither.NONE)
+
+
+@functools.cache
+def _palette() -> Image.Image:
+    """Each colour, and its tints for the edges of letters. A PNG of these is a third the size."""
+    colours = [ImageColor.getrgb(c) for c in (*_KINDS, _THEN, _BROKEN, _INK)]
+    tints = [255 - (255 - v) * n // 5 for n in range(6) for colour in colours for v in colour]
+    palette = Image.new("P", (1, 1))
+    palette.putpalette([*tints, *ImageColor.getrgb(_GRID)])
+    return palette
 
 
 def _is_of_weights(panel: _Panel) -> bool:

@@ -9,7 +9,6 @@ from lightning_glorot.statistics.histogram import Histogram
 
 # A bin takes 16 bytes, so the more histograms an event has, the more of their bins are joined.
 _BINS_IN_AN_EVENT, _FEWEST_BINS = 3000, 20
-_FAST_OCTREE = 2  # One of Pillow's methods to choose a palette.
 
 
 def add_summary(
@@ -29,8 +28,7 @@ def add_summary(
     for tag, histogram in histograms.items():
         summary.value.add(tag=tag, histo=_fields(histogram, most_bins))
     for tag, picture in pictures.items():
-        few_colours = picture.quantize(64, _FAST_OCTREE)  # That makes it a third of the size.
-        few_colours.save(png := io.BytesIO(), "PNG", compress_level=5)
+        picture.save(png := io.BytesIO(), "PNG", compress_level=5)
         size = {"height": picture.height, "width": picture.width, "colorspace": 3}
         summary.value.add(tag=tag, image={**size, "encoded_image_string": png.getvalue()})
     if writer := torch_internals.file_writer(events):

@@ -108,6 +108,7 @@ def test_every_tag_is_written_once_with_the_numbers_of_probe():
         "jacobian_mean_singular_value",
         "jacobian",
         "non_finite",
+        "run",
     }
     assert all(steps(events, tag) == [0, 1, 2] for tag in events.Tags()["scalars"])
     assert events.Scalars("backprop_std/02_net.3")[0].value == pytest.approx(expected.backprop_std)
@@ -216,7 +217,7 @@ def test_nan_is_counted_and_shown():
     picture = Image.open(
         io.BytesIO(events.Images("by_depth/GlorotMonitor")[0].encoded_image_string)
     )
-    assert (211, 47, 47) in {colour for _, colour in picture.getcolors(2**16)}
+    assert (211, 47, 47) in {colour for _, colour in picture.convert("RGB").getcolors()}
 
 
 def test_names_stay_text():
