@@ -16,6 +16,7 @@ def select_new(
     """The findings to show now. They are added to the history."""
     new = []
     for root in findings:
+        _stand_again_if_known(root, history)
         nans = [part for part in root.consequences if part.rule == "non_finite"]
         if (finding := next((f for f in (root, *nans) if _is_new(f, history)), None)) is None:
             _update_count(root, history)
@@ -91,6 +92,13 @@ def _clear(history: History, finding: Finding) -> None:
     own = {other.rule for other in history.standing()}
     rules = [finding.rule, *(part.rule for part in finding.consequences if part.rule not in own)]
     history.cleared += [rule for rule in rules if history.is_standing(rule)]
+
+
+def _stand_again_if_known(finding: Finding, history: History) -> None:
+    """A fault with the onset of one that was reported had only seemed to clear."""
+    warned = {(f.rule, f.step) for f in history.findings if f.severity != "info"}
+    if finding.severity != "info" and (finding.rule, finding.step) in warned:
+        history.cleared = [rule for rule in history.cleared if rule != finding.rule]
 
 
 def _is_new(finding: Finding, history: History) -> bool:

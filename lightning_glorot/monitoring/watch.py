@@ -246,7 +246,8 @@ class Watcher(MonitorResults):
 
     def _expect_backward(self, loss: Tensor) -> None:
         """The record is to hold the gradients from before any clipping."""
-        if self._loop.clips_gradients and self._monitor.record.expects_update:
+        may_clip = self._loop.clips_gradients or self._follower  # Only a follower finds that out.
+        if may_clip and self._monitor.record.expects_update:
             after_backward_of(loss, self._monitor.record_gradients)
 
     def _follow_if_due(self) -> None:

@@ -61,7 +61,13 @@ def largest_logit(evidence: Evidence) -> dict[str, float]:
 @attention_saturation.check(Phase.CHANGE, order=5)
 def _logits_grow(evidence: Evidence) -> Fault | None:
     series = {name: evidence.past(largest_logit, name) for name in evidence[AttentionCollector]}
-    grown = {n: s for n, s in series.items() if s and s[-1] > max(LARGE_LOGIT, LOGIT_GROWTH * s[0])}
+    hard = fault.layers if (fault := _hard_attention(evidence)) else ()
+    grown = {
+        name: scores
+        for name, scores in series.items()
+        if scores and scores[-1] > LOGIT_GROWTH * scores[0]
+        if scores[-1] > LARGE_LOGIT or name in hard
+    }
     if not grown:
         return None
     layers = sorted(grown, key=lambda name: grown[name][-1], reverse=True)
