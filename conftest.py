@@ -12,7 +12,7 @@ from lightning_glorot import experiments, theory
 
 pytest_plugins = ["pytester"]
 # The search for doctests would import these, and so register a device for the whole process.
-collect_ignore = ["tests/simulated_device.py", "tests/on_simulated_device.py"]
+collect_ignore = ["tests/simulated_device.py", "tests/on_simulated_device.py", "tests/startup"]
 
 
 @pytest.fixture(autouse=True)

@@ -143,9 +143,10 @@ def free_port():
 
 
 def environment(**extra):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    folders = [str(ROOT), str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return {**os.environ, "PYTHONPATH": path, **address, **extra}
+    return {**os.environ, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "", **address, **extra}
 
 
 def python(*args, check=True, timeout=600, **env):

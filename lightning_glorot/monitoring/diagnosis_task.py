@@ -62,7 +62,7 @@ class DiagnosisTask(StatisticsTask):
         loop, (history, timeline) = self.run.loop, self._memory()
         snapshot = replace(super().assemble(shares), step=self._step)
         evidence = Evidence.of(snapshot, shares)
-        run = evidence.run.with_record(timeline.rows)
+        run = replace(evidence.run, rows=timeline.rows)
         if loop.may_skip_steps and evidence.loss.is_finite:  # The NaN was that of a skipped step.
             run = replace(run, non_finite=None)
         evidence = replace(

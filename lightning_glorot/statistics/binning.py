@@ -68,7 +68,7 @@ def decode(summaries: list[Summary], chunks: list[np.ndarray]) -> None:
     """Give each summary its row's bins. Those of a sample are scaled up to all the values."""
     if not chunks:
         return
-    counts = np.sum([chunk[:, 2 : 2 + BINS] for chunk in chunks], 0, np.int64)
+    counts = np.array([chunk[:, 2 : 2 + BINS] for chunk in chunks], np.int64).sum(0)
     heads, totals = chunks[0][:, :2].tolist(), counts.sum(1).tolist()
     for row, summary in enumerate(summaries):
         if not summary.num:

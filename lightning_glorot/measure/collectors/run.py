@@ -1,6 +1,5 @@
 """The course of the run up to this measurement, and the optimizers' settings."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,15 +9,16 @@ from torch import Tensor
 
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.optimizers import OptimizerSettings
+from lightning_glorot.measure.record.rows import unknown_rows
 from lightning_glorot.measure.training import NonFiniteStep
 
 
 @dataclass(frozen=True)
 class Run:
-    """Outside a run the lists are empty. See ``RunState`` and ``Training`` for the fields.
+    """Outside a run the record is empty. See ``RunState`` and ``Training`` for the fields.
 
     Attributes:
-        losses, learning_rates: Pairs of step and value, for the latest steps.
+        rows: The record of the latest steps.
     """
 
     settings: OptimizerSettings
@@ -26,18 +26,24 @@ class Run:
     optimizer_source: str | None
     loss_scale: float | None
     non_finite: NonFiniteStep | None = None
-    losses: list[tuple[int, float]] = field(default_factory=list)
-    learning_rates: list[tuple[int, float]] = field(default_factory=list)
+    rows: np.ndarray = field(default_factory=lambda: unknown_rows(0))
+
+    @property
+    def losses(self) -> list[tuple[int, float]]:
+        return self._by_step("loss")
+
+    @property
+    def learning_rates(self) -> list[tuple[int, float]]:
+        return self._by_step("learning_rate")
 
     @property
     def finite_losses(self) -> list[float]:
-        return [loss for _, loss in self.losses if math.isfinite(loss)]
+        return self.rows["loss"][np.isfinite(self.rows["loss"])].tolist()
 
-    def with_record(self, rows: np.ndarray) -> "Run":
-        def known(column: str) -> list[tuple[int, float]]:
-            return rows[["step", column]][~np.isnan(rows[column])].tolist()
-
-        return replace(self, losses=known("loss"), learning_rates=known("learning_rate"))
+    def _by_step(self, column: str) -> list[tuple[int, float]]:
+        is_known = ~np.isnan(self.rows[column])
+        steps, values = (self.rows[name][is_known].tolist() for name in ("step", column))
+        return list(zip(steps, values, strict=True))
 
 
 class RunCollector(Collector[Run]):
