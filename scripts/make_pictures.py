@@ -16,6 +16,7 @@ from lightning_glorot.experiments import chains, isometry
 from lightning_glorot.experiments.demo import demo
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
+_MARGIN = 28  # Between the end of one section and the heading of the next.
 
 
 def screenshots(logs: Path) -> None:
@@ -23,7 +24,8 @@ def screenshots(logs: Path) -> None:
         page = open_report(browser, logs / "report.html", 1200)
         page.locator(".card.healthy summary").click()
         cut, end = (page.locator(name).bounding_box() or {} for name in ("#details", "#notes"))
-        for name, top, bottom in (("report", 0, cut["y"]), ("report_details", cut["y"], end["y"])):
+        middle, last = cut["y"] + _MARGIN, end["y"] + _MARGIN
+        for name, top, bottom in (("report", 0, middle), ("report_details", middle, last)):
             clip = {"x": 0, "y": top, "width": 1200, "height": bottom - top}
             page.screenshot(path=IMAGES / f"{name}.png", clip=clip, full_page=True)
         with tensorboard(logs / "broken") as address:
@@ -31,7 +33,8 @@ def screenshots(logs: Path) -> None:
             page.goto(address)
             open_tab(page, "histograms")
             page.wait_for_timeout(8000)
-            page.screenshot(path=IMAGES / "tensorboard_histograms.png")
+            charts = {"x": 345, "y": 165, "width": 1050, "height": 1035}
+            page.screenshot(path=IMAGES / "tensorboard_histograms.png", clip=charts)
 
 
 def shapeset_sheet() -> None:

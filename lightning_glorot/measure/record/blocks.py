@@ -1,5 +1,6 @@
 """Splits a model into a few blocks, and reads a fixed sample of their gradients and weights."""
 
+import functools
 import math
 from collections import defaultdict
 from itertools import count, zip_longest
@@ -186,6 +187,7 @@ def _weight_sample(parameter: Tensor) -> Tensor:
     return spread_sample(_local(parameter).detach(), WEIGHTS_IN_A_BLOCK)
 
 
+@functools.lru_cache(256)
 def _stride(size: int, most: int) -> int:
     """A stride that shares no factor with the size visits every column."""
     stride = (size - 1) // (most - 1)
