@@ -32,8 +32,12 @@ wheel-check: .venv/installed-dev
 pictures: .venv/installed-dev
 	$(BIN)/python scripts/make_pictures.py
 
+# glibc otherwise returns freed memory at random, and one run pays for page faults that another does not.
+bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench: export MALLOC_MMAP_THRESHOLD_ = 33554432
+bench: export MALLOC_ARENA_MAX = 1
 bench: .venv/installed-peers
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 gpu-check: .venv/installed
 	$(BIN)/python -m benchmarks.gpu

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_glorot._utils.tensors import at_least_float32
 from lightning_glorot.statistics.summary import Summary
 
 MOMENTS = 8
 _SQUARES_SAFELY = 1e-12, 1e12
+_BLOCK = 256  # torch's norm loses digits over more values than this, and its sum does not.
 _LARGEST_SHARE_OF_MEAN = 0.75  # Of the mean square. Above it, a subtraction would lose digits.
 
 
@@ -19,7 +21,7 @@ def moments(rows: Tensor, unsaturated: tuple[float, float] | None) -> Tensor:
     Of the finite values: least, greatest, count, a unit, and mean and variance in that unit. Then
     the counts of the saturated values and of those that are not finite.
     """
-    found = _of_ordinary(rows) if rows.is_cpu else None
+    found = ordinary_moments(rows)
     found = _of_any(rows) if found is None else found
     if unsaturated is not None:
         found[:, 6] = rows.clamp(*unsaturated).ne_(rows.nan_to_num(*[math.nan] * 3)).sum(1)
@@ -57,19 +59,21 @@ def _of_any(rows: Tensor) -> Tensor:
     return torch.stack([low, high, num, unit, mean + drift, variance, num * 0, non_finite], 1)
 
 
-def _of_ordinary(rows: Tensor) -> Tensor | None:
-    """The same in a third of the passes, or ``None`` if the values need more care.
-
-    Only a CPU can look at a result without waiting.
-    """
-    sums = torch.stack([rows.amin(1), rows.amax(1), rows.mean(1), rows.square().mean(1)])
-    low, high, mean, mean_square = np.array(sums.tolist())
+def ordinary_moments(rows: Tensor) -> Tensor | None:
+    """The same in a third of the passes and without a copy, or ``None`` if that cannot be done."""
+    # Only a CPU can look at a result without waiting.
+    if not rows.is_cpu or rows.dtype != at_least_float32(rows.dtype):
+        return None
+    size = rows.shape[1]
+    norms = torch.linalg.vector_norm(rows.unflatten(1, (-1, math.gcd(size, _BLOCK))), dim=2)
+    sums = torch.stack([rows.amin(1), rows.amax(1), rows.sum(1), norms.square_().sum(1)])
+    low, high, mean, mean_square = np.array(sums.tolist()) / [[1], [1], [size], [size]]
     largest, (least, most) = np.maximum(-low, high), _SQUARES_SAFELY
     with np.errstate(all="ignore"):
         is_centred = mean * mean <= _LARGEST_SHARE_OF_MEAN * mean_square
     if not ((largest == 0) | (largest > least) & (largest < most) & is_centred).all():
         return None
     found = np.zeros((MOMENTS, len(rows)))
-    found[:2], found[2], found[3] = (low, high), rows.shape[1], 1
+    found[:2], found[2], found[3] = (low, high), size, 1
     found[4:6] = mean, mean_square - mean * mean
     return torch.from_numpy(found.T).to(rows.dtype)

@@ -18,8 +18,8 @@ from lightning_glorot._utils.tensors import (
     to_host,
 )
 from lightning_glorot.statistics.binning import Binning, decode
-from lightning_glorot.statistics.moments import MOMENTS, as_summary, moments
-from lightning_glorot.statistics.stacker import Stacker, chunk_size
+from lightning_glorot.statistics.moments import MOMENTS, as_summary, moments, ordinary_moments
+from lightning_glorot.statistics.stacker import LONGEST_CHUNK, Stacker, chunk_size
 from lightning_glorot.statistics.summary import Summary, merge
 
 EXACT_UP_TO, SAMPLE = 2**19, 2**16
@@ -145,7 +145,7 @@ class SummaryBatch:
     def _reduce(
         self, keys: list[Hashable], rows: Tensor, factor: float | Tensor | None, options: _Options
     ) -> None:
-        found = torch.stack([moments(x, options.unsaturated) for x in _chunks(rows, factor)], 1)
+        found = torch.stack(list(_moments_in_parts(rows, factor, options.unsaturated)), 1)
         counts = []
         if options.bins:
             binning = Binning(found[..., :1].amin(1), found[..., 1:2].amax(1))
@@ -177,9 +177,21 @@ def _chunks(rows: Tensor, factor: float | Tensor | None) -> Iterator[Tensor]:
         yield chunk if factor is None else chunk * factor
 
 
+def _moments_in_parts(
+    rows: Tensor, factor: float | Tensor | None, unsaturated: tuple[float, float] | None
+) -> Iterator[Tensor]:
+    """Where no scratch memory is needed, a part may be as long as its count stays exact."""
+    is_read_as_it_is = factor is None and unsaturated is None and rows.shape[1] > chunk_size(rows)
+    for part in rows.split(LONGEST_CHUNK, 1):
+        if is_read_as_it_is and (found := ordinary_moments(part)) is not None:
+            yield found
+        else:
+            yield from (moments(x, unsaturated) for x in _chunks(part, factor))
+
+
 def _sample(rows: Tensor) -> Tensor:
     positions = (_positions(rows.device) * rows.shape[1]).bitwise_right_shift_(28)
-    return rows.gather(1, positions[None])
+    return rows[0].index_select(0, positions)[None]
 
 
 @functools.cache

@@ -8,13 +8,13 @@ from torch import Tensor
 
 # A chunk bounds the scratch memory, stays in a CPU's cache, and keeps counts exact in float32.
 _CHUNK_ON_CPU = 2**17
-_CHUNK_ELSEWHERE = 2**22
+LONGEST_CHUNK = 2**22
 
 Receive = Callable[[list[Hashable], Tensor, Hashable], None]
 
 
 def chunk_size(values: Tensor) -> int:
-    return _CHUNK_ON_CPU if values.is_cpu else _CHUNK_ELSEWHERE
+    return _CHUNK_ON_CPU if values.is_cpu else LONGEST_CHUNK
 
 
 class Stacker:

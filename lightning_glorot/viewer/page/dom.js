@@ -36,7 +36,7 @@ export function number(value) {
   if (!Number.isFinite(value)) return "NaN or inf";
   if (Number.isInteger(value) && Math.abs(value) < 1e9) return value.toLocaleString("en");
   const isPlain = Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5;
-  return isPlain ? String(Number(value.toPrecision(3))) : value.toExponential(1);
+  return isPlain ? String(Number(value.toPrecision(3))) : value.toExponential(1).replace(".0", "");
 }
 
 export function some(names, most) {
