@@ -1,4 +1,4 @@
-"""Print each speed figure. All of them take about half an hour."""
+"""Print each speed figure. All of them take about an hour."""
 
 import argparse
 import warnings

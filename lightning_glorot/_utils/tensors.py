@@ -99,7 +99,7 @@ def graph_nodes(outputs: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def graph_leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The leaf tensors that it reaches."""
+    """The leaf tensors that a backward pass from these outputs reaches."""
     return (node.variable for node in graph_nodes(outputs) if hasattr(node, "variable"))
 
 
@@ -185,7 +185,7 @@ def evenly_spaced(items: Sequence[Leaf], most: int) -> list[Leaf]:
     """At most so many of the items, with the first and the last among them."""
     if len(items) <= most:
         return list(items)
-    return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
+    return [items[round(n * (len(items) - 1) / max(most - 1, 1))] for n in range(most)]
 
 
 def to_host(vectors: Sequence[Tensor]) -> Iterator[np.ndarray]:

@@ -45,8 +45,7 @@ class DataflowGraph:
         self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Origin:
-        entry = self._origins.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else _UNKNOWN
+        return self._find(tensor) or _UNKNOWN
 
     def __setitem__(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[id(tensor)] = weakref.ref(tensor), origin
@@ -58,10 +57,10 @@ class DataflowGraph:
     def is_from_outside(self, tensor: Tensor) -> bool:
         """Whether this is data that the pass has neither computed nor seen before."""
         is_data = tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
-        return is_data and self[tensor] is _UNKNOWN
+        return is_data and self._find(tensor) is None
 
     def copy(self, tensor: Tensor, original: Tensor) -> None:
-        self[tensor] = self[original]._replace()
+        self[tensor] = self[original]
 
     def follow_call(self, call: Call, result: Any) -> None:
         outputs = [t for t in tensors_in(result) if not isinstance(t, nn.Parameter)]
@@ -110,6 +109,11 @@ class DataflowGraph:
         candidates = [a for a in (axis, *range(1, tensor.ndim)) if a >= -tensor.ndim]
         fitting = [a for a in candidates if size in (None, tensor.shape[a])]
         return (fitting or candidates or [0])[0] % tensor.ndim
+
+    def _find(self, tensor: Tensor) -> Origin | None:
+        """An entry may be that of a freed tensor, whose id this one has been given."""
+        entry = self._origins.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
 
 
 def _is_gate(origin: Origin) -> bool:

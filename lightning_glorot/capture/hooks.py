@@ -21,8 +21,8 @@ from torch.utils.hooks import RemovableHandle
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import release_frames
 
-# Half of all calls only ask what a tensor is like.
-_ONLY_ASK = frozenset(
+# These are frequent and compute nothing, so no listener hears of them.
+_METADATA_CALLS = frozenset(
     [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point]
     + [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")]
 )
@@ -204,7 +204,7 @@ class Hooks(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_unseen = torch.compiler.is_compiling() or self._inside or func in _ONLY_ASK
+        is_unseen = torch.compiler.is_compiling() or self._inside or func in _METADATA_CALLS
         if is_unseen or not (listener := self._listening()):
             return func(*args, **kwargs)
         call = Call(getattr(func, "__name__", "").strip("_"), func, args, kwargs)

@@ -1,5 +1,6 @@
 """A broken run, its finding, the fix and the report, in under a minute and with no download."""
 
+import functools
 import logging
 import shlex
 import sys
@@ -83,7 +84,7 @@ def _digits(count: int) -> tuple[Tensor, Tensor]:
     labels = torch.randint(10, (count,))
     warps = torch.eye(2, 3) + 0.12 * torch.randn(count, 2, 3)
     grid = F.affine_grid(warps, [count, 1, _SIDE, _SIDE], align_corners=False)
-    images = F.grid_sample(_GLYPHS[labels], grid, align_corners=False)
+    images = F.grid_sample(_glyphs()[labels], grid, align_corners=False)
     return 3 * images + 0.3 * torch.randn_like(images) - 0.5, labels
 
 
@@ -95,4 +96,6 @@ def _glyph(digit: int) -> np.ndarray:
     return np.asarray(image, np.float32)[None] / 255
 
 
-_GLYPHS = torch.from_numpy(np.stack([_glyph(digit) for digit in range(10)]))
+@functools.cache
+def _glyphs() -> Tensor:
+    return torch.from_numpy(np.stack([_glyph(digit) for digit in range(10)]))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_glorot._utils.tensors import plain_arithmetic
 from lightning_glorot.capture.layer_finder import LayerCall
 from lightning_glorot.initialization.calibration import WantedSizes, calibrate
 from lightning_glorot.initialization.layer_scan import LayerScan
@@ -140,7 +141,7 @@ class _Curve(NamedTuple):
 def _curve(layer: LayerCall) -> _Curve:
     x = torch.linspace(-2, 2, 401, dtype=torch.float32, device="cpu")  # Whatever the defaults are.
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with plain_arithmetic(x.device):
             y = (layer.function or nn.Identity())(x[:, None].clone()).flatten()
     except Exception:  # It has parameters for each unit, or wants another shape.
         return _Curve(rectifies=layer.kind == "prelu")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_glorot._utils.tensors import at_least_float32, first_signal
+from lightning_glorot._utils.tensors import first_signal, in_full_precision
 from lightning_glorot.capture.layer_finder import LayerFinder
 from lightning_glorot.initialization.target import InitializationTarget
 
@@ -60,7 +60,7 @@ class _Calibrator(LayerFinder):
             branch.data.mul_(self._scale(self._branches, end, self._measure(branch) / reference, 1))
 
     def _measure(self, values: Tensor) -> float:
-        return self._size(values.detach().to(at_least_float32(values.dtype))).item()
+        return self._size(in_full_precision(values.detach())).item()
 
     def _scale(self, waiting: Any, module: Any, found: float, most: float = math.inf) -> float:
         """A module that is called again keeps the factor from its first call with a signal."""

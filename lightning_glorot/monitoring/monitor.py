@@ -79,9 +79,8 @@ class Monitor:
     def start(self, loop: TrainingLoop) -> None:
         self.run = RunContext(loop, self.batches, self._selection)
         self.measured_step = -1
-        self.first_step: int | None = (
-            None  # A loop may learn its step only after it has started us.
-        )
+        # Set at the first batch, since a loop may learn its step only after it has started us.
+        self.first_step: int | None = None
         self._is_enabled = self._can_write = True
         self._task = self._error = self.writer = None
         self.batches.reset()

@@ -10,6 +10,7 @@ from lightning_glorot._utils.tensors import at_least_float32
 from lightning_glorot.statistics.summary import Summary
 
 MOMENTS = 8
+_SATURATED, _NON_FINITE = 6, 7  # The last two columns.
 _SQUARES_SAFELY = 1e-12, 1e12
 _BLOCK = 256  # torch's norm loses digits over more values than this, and its sum does not.
 _LARGEST_SHARE_OF_MEAN = 0.75  # Of the mean square. Above it, a subtraction would lose digits.
@@ -24,8 +25,8 @@ def moments(rows: Tensor, unsaturated: tuple[float, float] | None) -> Tensor:
     found = ordinary_moments(rows)
     found = _of_any(rows) if found is None else found
     if unsaturated is not None:
-        found[:, 6] = rows.clamp(*unsaturated).ne_(rows.nan_to_num(*[math.nan] * 3)).sum(1)
-        found[:, 6] -= found[:, 7]
+        found[:, _SATURATED] = rows.clamp(*unsaturated).ne_(rows.nan_to_num(*[math.nan] * 3)).sum(1)
+        found[:, _SATURATED] -= found[:, _NON_FINITE]
     return found
 
 
@@ -60,7 +61,7 @@ def _of_any(rows: Tensor) -> Tensor:
 
 
 def ordinary_moments(rows: Tensor) -> Tensor | None:
-    """The same in a third of the passes and without a copy, or ``None`` if that cannot be done."""
+    """A quick ``moments`` for finite, centred values of a usual size on the CPU, else ``None``."""
     # Only a CPU can look at a result without waiting.
     if not rows.is_cpu or rows.dtype != at_least_float32(rows.dtype):
         return None

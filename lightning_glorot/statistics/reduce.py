@@ -71,8 +71,8 @@ class SummaryBatch:
         bins: bool = True,
     ) -> None:
         """Summarize ``tensor * factor``, counting values outside the ``unsaturated`` range."""
-        is_as_it_is = self._is_borrowing and is_plain(tensor)
-        values = tensor if is_as_it_is else local_values(tensor)
+        is_borrowed = self._is_borrowing and is_plain(tensor)
+        values = tensor if is_borrowed else local_values(tensor)
         options, size = _Options(unsaturated, percentiles, bins), values.numel()
         if tensor.layout != torch.strided and tensor.numel() > size:
             self._implicit_zeros.append((key, tensor.numel() - size))
@@ -181,9 +181,9 @@ def _moments_in_parts(
     rows: Tensor, factor: float | Tensor | None, unsaturated: tuple[float, float] | None
 ) -> Iterator[Tensor]:
     """Where no scratch memory is needed, a part may be as long as its count stays exact."""
-    is_read_as_it_is = factor is None and unsaturated is None and rows.shape[1] > chunk_size(rows)
+    needs_no_copy = factor is None and unsaturated is None and rows.shape[1] > chunk_size(rows)
     for part in rows.split(LONGEST_CHUNK, 1):
-        if is_read_as_it_is and (found := ordinary_moments(part)) is not None:
+        if needs_no_copy and (found := ordinary_moments(part)) is not None:
             yield found
         else:
             yield from (moments(x, unsaturated) for x in _chunks(part, factor))

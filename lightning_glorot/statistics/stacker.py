@@ -1,4 +1,4 @@
-"""An operation costs more than the values of a small tensor do, so small tensors share theirs."""
+"""Stacks small tensors of one shape, so that a few operations can reduce them all."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable

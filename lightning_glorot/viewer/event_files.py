@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS
 from lightning_glorot.statistics.catalog import PANELS
 from lightning_glorot.viewer.run import Column, Run
@@ -31,7 +32,7 @@ def read_event_files(name: str, paths: Sequence[Path]) -> Run | None:
     for step, value in _values(paths):
         if tag := re.fullmatch(r"(\w+)/(\d+)_(.*)", value.tag, re.S):
             if tag[1] in PANELS:
-                found[tag[1], step][int(tag[2]), tag[3]] = _marked(value.simple_value)
+                found[tag[1], step][int(tag[2]), tag[3]] = finite_or_inf(value.simple_value)
             elif tag[1] in HISTOGRAMS:
                 h = value.histo
                 packed = rebin([h.min, *h.bucket_limit], h.bucket, h.min, h.max)
@@ -40,7 +41,7 @@ def read_event_files(name: str, paths: Sequence[Path]) -> Run | None:
             findings.append(_finding(value.tensor.string_val[0].decode(), step))
         for curve, pattern in _CURVES.items():
             if re.fullmatch(pattern, value.tag):
-                curves[step][curve] = _marked(value.simple_value)
+                curves[step][curve] = finite_or_inf(value.simple_value)
     for (statistic, step), by_layer in found.items():
         labels, dtype = sorted(by_layer), "<f4" if statistic in PANELS else HISTOGRAM
         load = partial(np.array, [by_layer[label] for label in labels], dtype)
@@ -60,10 +61,6 @@ def _values(paths: Sequence[Path]) -> Iterator[tuple[int, Any]]:
     for path in paths:
         for event in LegacyEventFileLoader(str(path)).Load():
             yield from ((event.step, value) for value in event.summary.value)
-
-
-def _marked(value: float) -> float:
-    return value if math.isfinite(value) else math.inf
 
 
 def _finding(text: str, step: int) -> dict[str, Any]:

@@ -9,8 +9,6 @@ import numpy as np
 from lightning_glorot.statistics.catalog import PARAMETER_STATISTICS
 from lightning_glorot.writers.run_file import STEP
 
-Names = dict[str, list[str]]  # Of the "layers" and the "parameters", in order of depth.
-
 
 class Column(NamedTuple):
     """One statistic at one step. Most are never shown, so each is decoded only on request."""

@@ -16,6 +16,7 @@ import fsspec
 import numpy as np
 
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
 from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
 from lightning_glorot.statistics.histogram import Histogram
@@ -121,7 +122,7 @@ def _values(owners: list[Any], name: str, marks: str) -> np.ndarray:
         if (histogram := getattr(stats, marks, None)) and histogram.non_finite:
             return math.inf
         number = getattr(stats, name)
-        return math.nan if number is None else number if math.isfinite(number) else math.inf
+        return math.nan if number is None else finite_or_inf(number)
 
     with np.errstate(over="ignore"):
         return np.array(list(map(value, owners)), "<f4")

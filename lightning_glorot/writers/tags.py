@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_glorot._utils.tensors import evenly_spaced
 from lightning_glorot._utils.text import printable
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
 from lightning_glorot.statistics.catalog import PANELS, STATISTICS
@@ -113,12 +114,5 @@ class Labels:
             room = self._limit - len(self._shown)
             if len(waiting) > room and preferred:
                 waiting = [name for name in preferred if name not in self._shown]
-            self._shown.update(evenly(waiting, room))
+            self._shown.update(evenly_spaced(waiting, room))
         return {name: self._labels[name] for name in names if everything or name in self._shown}
-
-
-def evenly(names: Sequence[str], count: int) -> list[str]:
-    """At most ``count`` names, evenly spaced, with the first and the last."""
-    if len(names) <= count:
-        return list(names)
-    return [names[round(i * (len(names) - 1) / max(count - 1, 1))] for i in range(count)]

@@ -21,7 +21,6 @@ from lightning_glorot.writers.tags import Tags, chart_layout
 from lightning_glorot.writers.trackers import Tracker, tracker_for
 
 _STEPS_BETWEEN_PICTURES = 100
-_RUN_FILE = "its run file"
 
 
 class Writer:
@@ -152,11 +151,11 @@ class Writer:
                 raise
 
         if self._folder:
-            self._attempt(_RUN_FILE, write)
+            self._attempt(RunFile, write, "its run file")
 
     def _write_trackers(self, add: Callable[[Tracker], None]) -> None:
         for tracker in self._trackers:
-            self._attempt(tracker, partial(add, tracker))
+            self._attempt(tracker, partial(add, tracker), type(tracker.logger).__name__)
 
     def _picture(self, source: str, snapshot: Snapshot, step: int) -> dict[str, Any]:
         """A picture costs as much as all the rest, so after the first steps it is drawn rarely."""
@@ -198,7 +197,7 @@ class Writer:
 
         # TensorBoard follows one file a run, so share the logger's wherever there is one.
         for board in self._boards or [None]:
-            self._attempt(board, partial(write, board))
+            self._attempt(board, partial(write, board), "" if board else "its event file")
 
     def _open_own_events(self) -> Any:
         if self._own_events is None and self._folder:
@@ -207,20 +206,15 @@ class Writer:
             self._own_events = SummaryWriter(self._folder())
         return self._own_events
 
-    def _attempt(self, logger: Any, write: Callable[[], None]) -> None:
+    def _attempt(self, destination: Any, write: Callable[[], None], name: str = "") -> None:
         """A destination that fails gets no more writes, and the others go on."""
-        if id(logger) in self._failed:
+        if id(destination) in self._failed:
             return
         try:
             write()
         except Exception as error:
-            self._failed.add(id(logger))
-            name = (
-                logger
-                if isinstance(logger, str)
-                else type(getattr(logger, "logger", logger)).__name__
-            )
-            self._failures.append((name if logger else "its event file", error))
+            self._failed.add(id(destination))
+            self._failures.append((name or type(destination).__name__, error))
 
 
 def _valid_for(logger: Any, scalars: dict[str, float]) -> dict[str, float]:

@@ -81,7 +81,7 @@ class Collector(ABC, Generic[Result]):
         self._once(key, tensors, lambda: self._tensors.keep(self, key, measure(*tensors)))
 
     def keep_row(self, key: Hashable, measure: Measure, tensor: Tensor, sample: Measure) -> None:
-        """The same for a measure of many layers. It takes a stack of their samples at once."""
+        """Like ``keep``, but ``measure`` takes a stack of many ``sample(tensor)``, a row each."""
         self._once(key, [tensor], lambda: self._tensors.measure(self, key, measure, sample(tensor)))
 
     def _once(self, key: Hashable, tensors: Sequence[Tensor], keep: Callable[[], None]) -> None:

@@ -31,7 +31,7 @@ def examples_first(values: Tensor, examples: int) -> Tensor | None:
 
 
 def sample_of(examples: Tensor) -> Tensor:
-    """Of ``[examples, ...]``."""
+    """The first few of ``[examples, ...]``, with evenly spaced values of each."""
     step = math.ceil((examples.shape[1:].numel() / _VALUES) ** (1 / (examples.ndim - 1)))
     return examples[(slice(_EXAMPLES), *[slice(None, None, step)] * (examples.ndim - 1))]
 

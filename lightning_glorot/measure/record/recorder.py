@@ -16,7 +16,7 @@ from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.tensors import is_sharded, tensors_in, to_host
 from lightning_glorot.measure.optimizers import OptimizerView, visible_gradients
 from lightning_glorot.measure.record.blocks import WEIGHTS_IN_A_BLOCK, BlockSample, spread_sample
-from lightning_glorot.measure.record.rows import MOST_BLOCKS, unknown_rows
+from lightning_glorot.measure.record.rows import MOST_BLOCKS, finite_or_inf, unknown_rows
 
 _MOST_STEPS, _MOST_BATCHES = 128, 1024  # Far more than a run makes between two reads, or in a step.
 _INPUT_VALUES = 4096
@@ -229,7 +229,7 @@ class StepRecorder:
         for index, step in enumerate(self._steps):
             for optimizer, gradients in step.updates.items():
                 read, values = np.full(sample.size, np.nan), gradients.norms.on_host
-                read[gradients.present] = list(map(_marked, values[: len(gradients.present)]))
+                read[gradients.present] = list(map(finite_or_inf, values[: len(gradients.present)]))
                 if gradients.exact:
                     self._correct(sample, sample.block_norms(read[None])[0], *gradients.exact)
                 if len(values) > len(gradients.present):
@@ -276,7 +276,7 @@ class StepRecorder:
 
 def _of_batches(step: _Step, scale: float) -> tuple[float, float, int, int, float, bool]:
     losses = [
-        (_marked(loss.number) * factor / (scale if is_scaled and scale else 1), position)
+        (finite_or_inf(loss.number) * factor / (scale if is_scaled and scale else 1), position)
         for position, loss, factor, is_scaled, _ in step.batches
         if loss
     ]
@@ -286,12 +286,8 @@ def _of_batches(step: _Step, scale: float) -> tuple[float, float, int, int, floa
     inputs = [batch.inputs for batch in step.batches if batch.inputs]
     if not inputs:
         return mean, highest, *position, math.nan, False
-    norm = math.hypot(*(_marked(values.number) for values, _, _ in inputs))
+    norm = math.hypot(*(finite_or_inf(values.number) for values, _, _ in inputs))
     return mean, highest, *position, norm / sum(n for _, n, _ in inputs) ** 0.5, inputs[0][2]
-
-
-def _marked(value: float) -> float:
-    return value if math.isfinite(value) else math.inf
 
 
 def _main_tensor(batch: Any) -> Tensor | None:

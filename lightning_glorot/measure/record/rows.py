@@ -3,6 +3,7 @@
 NaN means that a value is not known, and infinity that it was NaN or infinite.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -70,3 +71,8 @@ def _unknown_row() -> np.ndarray:
 
 
 _UNKNOWN = _unknown_row()
+
+
+def finite_or_inf(value: float) -> float:
+    """NaN is stored as infinity, since a stored NaN means that nothing was measured."""
+    return value if math.isfinite(value) else math.inf
