@@ -3,6 +3,7 @@
 Nothing here imports Lightning: the core must work without it.
 """
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,37 @@ def is_accumulating(trainer: Any) -> bool:
 def batches_consumed(trainer: Any) -> int:
     """How many batches have been trained on. Prefetched ones do not count."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+
+
+def steps_until_trainer_acts(trainer: Any) -> float:
+    """After how many more steps it logs, validates, or ends the epoch or the run. 0 means now.
+
+    For ``on_train_batch_end``, in a run without gradient accumulation.
+    """
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    batches = progress.current if trainer.check_val_every_n_epoch else progress.total
+    periods = [
+        (logger_step(trainer) + 1, trainer.log_every_n_steps),
+        (batches.ready, trainer.val_check_batch),
+    ]
+    return min(
+        *(-count % period if period else math.inf for count, period in periods),
+        trainer.num_training_batches - progress.current.ready,
+        trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf,
+        0 if trainer.should_stop or progress.is_last_batch else math.inf,
+    )
+
+
+def take_steps(trainer: Any, count: int) -> list[Any]:
+    """Up to so many of the next training batches, which the Trainer then counts as its steps."""
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    batches = [next(fetcher)[0] for _ in range(count) if not fetcher.done]
+    loop.batch_progress.increment_by(len(batches), is_last_batch=fetcher.done)
+    optimizer = loop.automatic_optimization.optim_progress.optimizer
+    optimizer.step.increment_by(len(batches))
+    optimizer.zero_grad.increment_by(len(batches))
+    loop._batches_that_stepped += len(batches)
+    return batches
 
 
 def as_training_batch(trainer: Any, batch: Any) -> Any:

@@ -217,16 +217,6 @@ def graphs_compiled() -> int:
     return utils.counters["stats"]["unique_graphs"] if utils else 0
 
 
-def thin_product(a: Tensor, b: Tensor) -> Tensor:
-    """``a @ b.T``. Where one has few rows, oneDNN is faster than MKL on AMD."""
-    if a.is_cpu and a.dtype == torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled:
-        return torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-    return a @ b.T
-
-
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
 def unscales_by_itself(optimizer: Optimizer) -> bool:
     """Whether the optimizer is handed gradients that are still scaled, as fused ones are."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)

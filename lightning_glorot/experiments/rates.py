@@ -74,18 +74,27 @@ class ScaledRatesMLP(MLP):
                 square += d**2
         return moment(squares, 2)
 
+    def adapt_rates(self, step: int, images: Tensor, labels: Tensor) -> None:
+        """Take this step's batch into the learning rates, if an estimate is due."""
+        count, rest = divmod(step, _STEPS_BETWEEN_ESTIMATES)
+        if not rest:
+            self.average.lerp_(self.estimate(images, labels), 1 / min(count + 1, _MEMORY))
+            d = self.average.sqrt() if self.rates == "variance" else self.average
+            torch.div(d, d.mean(), out=self.factors).nan_to_num_(1).add_(self.damping)
+            self.factors.reciprocal_().mul_(1 + self.damping)
+
+    def rate_factors(self) -> list[Tensor]:
+        """The factors on ``lr``, in the shape of each weight and bias in turn."""
+        parts = zip(self.factors.split(self._sizes), self.linears.parameters(), strict=True)
+        return [factors.view_as(parameter) for factors, parameter in parts]
+
     @override
     def on_train_batch_start(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        count, rest = divmod(self.global_step, _STEPS_BETWEEN_ESTIMATES)
-        if not rest:
-            self.average.lerp_(self.estimate(*batch), 1 / min(count + 1, _MEMORY))
-            d = self.average.sqrt() if self.rates == "variance" else self.average
-            self.factors = (1 + self.damping) / ((d / d.mean()).nan_to_num(1) + self.damping)
+        self.adapt_rates(self.global_step, *batch)
 
     @override
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = self.linears.parameters()
-        for parameter, factors in zip(parameters, self.factors.split(self._sizes), strict=True):
+        for parameter, factors in zip(self.linears.parameters(), self.rate_factors(), strict=True):
             if parameter.grad is not None:
-                parameter.grad *= factors.view_as(parameter)
+                parameter.grad *= factors

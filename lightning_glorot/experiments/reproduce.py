@@ -15,6 +15,7 @@ def reproduce(
     download: bool = False,
     dry_run: bool = False,
     redraw: bool = False,
+    only: str | None = None,
 ) -> None:
     """Run a study and draw its figures. Run it again to resume.
 
@@ -28,6 +29,7 @@ def reproduce(
         download: Fetch MNIST and CIFAR-10 if $GLOROT_DATA_DIR lacks them.
         dry_run: Only print the estimated cost.
         redraw: Write the table, the report and the figures from the saved results alone.
+        only: Run only the trials that match these patterns, such as "Side/*;MNIST/Sigmoid".
     """
     study = one_of("study", study, ("glorot", "isometry", "chains"))
     folder = local_folder("out", out)
@@ -44,7 +46,8 @@ def reproduce(
     from lightning_glorot.experiments.paper import report, running  # matplotlib is slow to import.
 
     if not redraw:
-        plan = running.Plan(budget, folder, download)
+        patterns = [pattern.strip() for pattern in (only or "").split(";") if pattern.strip()]
+        plan = running.Plan(budget, folder, download, patterns)
         print(plan.cost(jobs), flush=True)
         if dry_run:
             return

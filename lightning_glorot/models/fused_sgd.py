@@ -15,11 +15,10 @@ from torch.autograd.function import once_differentiable
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import InputError
-from lightning_glorot._utils.torch_internals import thin_product
 from lightning_glorot.measure.optimizers import OptimizerView
+from lightning_glorot.models.thin_products import bind_add_product, bind_linear
 
 Factors = list[tuple[Tensor, Tensor]]
-_LARGE = 2**18  # With fewer weights than this, a call of oneDNN costs more than it saves.
 
 
 class FusedLinear(nn.Linear):
@@ -39,9 +38,9 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, factors: Factors) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.factors = factors
-        if weight.numel() < _LARGE:
-            return nn.functional.linear(x, weight, bias)
-        return torch.add(thin_product(weight, x).T, bias, out=x.new_empty(len(x), len(bias)))
+        out = x.new_empty(len(x), len(bias))
+        bind_linear(out, x, weight, bias)()
+        return out
 
     @staticmethod
     @once_differentiable
@@ -50,8 +49,10 @@ class _Deferred(torch.autograd.Function):
         wants_input, wants_weight = ctx.needs_input_grad[:2]
         if wants_weight:
             ctx.factors.append((gradient, x))
-        product = nn.functional.linear if weight.numel() < _LARGE else thin_product
-        return product(gradient, weight.T) if wants_input else None, None, gradient.sum(0), None
+        of_input = x.new_zeros(x.shape) if wants_input else None
+        if of_input is not None:
+            bind_add_product(of_input, gradient, weight)()
+        return of_input, None, gradient.sum(0), None
 
 
 class FusedSGD(torch.optim.SGD):
@@ -94,7 +95,9 @@ class FusedSGD(torch.optim.SGD):
                 if parameter.grad is not None:
                     parameter.add_(parameter.grad, alpha=-lr)
                 while factors:
-                    add_product(parameter, *factors.pop(), -lr)
+                    gradient, x = factors.pop()
+                    bind_add_product(parameter, gradient.T, x, -lr)()
+                    torch.autograd.graph.increment_version(parameter)
         return loss
 
     @override
@@ -104,32 +107,23 @@ class FusedSGD(torch.optim.SGD):
             factors.clear()
 
 
-def add_product(weight: Tensor, gradient: Tensor, x: Tensor, scale: float) -> None:
-    """weight += scale · gradientᵀ·x"""
-    # SciPy's OpenBLAS is the faster at this shape, but its threads would fight with torch's.
-    is_alone = weight.is_cpu and torch.get_num_threads() == 1
-    if not (is_alone and weight.dtype == torch.float32 and weight.is_contiguous()):
-        weight.addmm_(gradient.T, x, alpha=scale)
-        return
-    from scipy.linalg.blas import sgemm
-
-    a, b, c = (tensor.detach().numpy().T for tensor in (x, gradient, weight))  # Fortran's order.
-    sgemm(scale, a, b, 1.0, c, trans_b=True, overwrite_c=True)
-    torch.autograd.graph.increment_version(weight)
-
-
 def check_trainer(trainer: Trainer) -> None:
     """Refuse what needs the whole gradient."""
+    if what := beyond_plain_sgd(trainer, FusedSGD):
+        raise InputError(f"fused_sgd=True cannot honour {what}. Leave out one or the other.")
+
+
+def beyond_plain_sgd(trainer: Trainer, *kinds: type[torch.optim.SGD]) -> str | None:
+    """The first thing that the Trainer does besides plain SGD, by one of these optimizers."""
     view = OptimizerView(trainer.optimizers)
-    is_alone = [type(optimizer) for optimizer in view.optimizers] == [FusedSGD]
-    refused = {
+    is_alone = len(view.groups) == 1 and type(view.optimizers[0]) in kinds
+    asked = {
         "several ranks": trainer.world_size > 1
         or trainer.strategy.model is not trainer.lightning_module,
         "gradient clipping": trainer.gradient_clip_val,
         "gradient accumulation": trainer.accumulate_grad_batches > 1,
         "mixed precision or a loss scaler": "mixed" in trainer.precision,
-        "another optimizer": not is_alone or len(view.groups) > 1,
+        "another optimizer": not is_alone,
         "momentum or weight decay": view.has_momentum_or_weight_decay,
     }
-    for what in (what for what, is_asked in refused.items() if is_asked):
-        raise InputError(f"fused_sgd=True cannot honour {what}. Leave out one or the other.")
+    return next(filter(asked.get, asked), None)

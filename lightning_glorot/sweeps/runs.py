@@ -9,17 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import lightning
-import numpy
-import torch
 import yaml
 
 from lightning_glorot._utils.errors import InputError, check_version
 from lightning_glorot._utils.files import write_text
-from lightning_glorot._version import __version__
+from lightning_glorot.sweeps.origin import libraries
 
 RESULT_VERSION = 1
-CHECKPOINT = "last.ckpt"
+CHECKPOINT, _ORIGIN = "last.ckpt", "origin.json"
 Result = dict[str, Any]
 
 
@@ -62,10 +59,12 @@ class Run:
         result = self.result()
         return result is not None and result["status"] != "crashed"
 
-    def prepare(self) -> None:
+    def prepare(self, origin: dict[str, Any]) -> None:
+        """``origin`` goes into the result, which another process or machine will write."""
         write_text(self.out / "work" / ".gitignore", "*\n")
         write_text(self.folder / "config.yaml", as_yaml(self.config))
         write_text(self.folder / "values.json", json.dumps(self.values))
+        write_text(self.folder / _ORIGIN, json.dumps(origin))
         if not self.is_settled():
             _result_path(self.out, self.name).unlink(missing_ok=True)
 
@@ -83,10 +82,7 @@ class Run:
 
     def record(self, status: str, **found: Any) -> None:
         """The status is "finished", "diverged" or "crashed"."""
-        libraries = {
-            "lightning-glorot": __version__,
-            **{module.__name__: str(module.__version__) for module in (lightning, torch, numpy)},
-        }
+        origin = self.folder / _ORIGIN
         result = {
             "version": RESULT_VERSION,
             "run": self.name,
@@ -94,7 +90,8 @@ class Run:
             "seed": self.config["seed_everything"],
             "values": self.values,
             "config": self.config,
-            "libraries": libraries,
+            "libraries": libraries(),
+            **(json.loads(origin.read_text()) if origin.exists() else {}),
             "metrics": {},
             **found,
         }

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lightning_glorot._utils.errors import InputError, local_folder, whole_number
 from lightning_glorot._utils.files import write_text
 from lightning_glorot._utils.text import printable, table
-from lightning_glorot.sweeps import results, spec
+from lightning_glorot.sweeps import origin, results, spec
 from lightning_glorot.sweeps.local import run_locally
 from lightning_glorot.sweeps.runs import Run
 from lightning_glorot.sweeps.slurm import run_on_slurm
@@ -68,9 +68,10 @@ def complete(
     waiting = list({run.name: run for run in runs if not run.is_settled()}.values())
     if not waiting:
         return
+    started_from = origin.of_command(waiting[0].out)
     try:
         for run in waiting:
-            run.prepare()
+            run.prepare(started_from)
     except OSError as error:
         raise InputError(f"Cannot write in {waiting[0].out}: {error.strerror}.") from error
     # Before any worker starts, since the libraries size their thread pools when they load.

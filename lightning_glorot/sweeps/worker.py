@@ -17,6 +17,7 @@ from typing_extensions import override
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.sweeps.checkpointer import SweepCheckpointer
 from lightning_glorot.sweeps.metrics import scalars
+from lightning_glorot.sweeps.origin import device_name
 from lightning_glorot.sweeps.runs import Run
 from lightning_glorot.training.cli import TrainingCLI, callbacks_in
 
@@ -82,6 +83,7 @@ class _RunCLI(TrainingCLI):
             self._run.record(
                 "diverged" if has_diverged else "finished",
                 metrics=metrics,
+                device=device_name(trainer.strategy.root_device),
                 steps=trainer.global_step,
                 seconds=round(checkpointer.seconds, 1),
                 history=[{"step": step, **values} for step, values in checkpointer.history.items()],

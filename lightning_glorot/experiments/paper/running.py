@@ -1,9 +1,10 @@
 """Choose each trial's settings on validation, then run it at full length."""
 
 import json
-import time
-from collections.abc import Mapping
+import timeit
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from itertools import chain, pairwise
 from math import prod
@@ -12,21 +13,24 @@ from typing import Any
 
 import torch
 
-from lightning_glorot._utils.errors import one_of
+from lightning_glorot._utils.errors import InputError, one_of
 from lightning_glorot._utils.files import write_text
 from lightning_glorot.datamodules.images import default_source
+from lightning_glorot.experiments.bound_update import BoundUpdate
 from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, FINITE, trials
 from lightning_glorot.experiments.paper.saved import INDEX, INDEX_VERSION
 from lightning_glorot.experiments.paper.search import Search
+from lightning_glorot.models.mlp import MLP
 from lightning_glorot.sweeps.local import cores
 from lightning_glorot.sweeps.runs import Run
 from lightning_glorot.sweeps.sweep import complete
 
-_SECONDS_IN_THE_TRAINER = 2e-3
+_SECONDS_BESIDES_THE_PRODUCTS = 3e-4  # For an update: its batch, and its share of the Trainer.
+_INPUT_SIZES = {"MNIST": 784, "CIFAR-10": 3072, "Small-ImageNet": 1369}
 
 
 class Plan:
-    def __init__(self, budget: str, out: Path, download: bool) -> None:
+    def __init__(self, budget: str, out: Path, download: bool, only: Sequence[str]) -> None:
         self._name, self._out = one_of("budget", budget, BUDGETS), out
         self._budget = BUDGETS[self._name]
         self._left_out = {name: why for name in DATA if (why := _why_missing(name, download))}
@@ -34,18 +38,18 @@ class Plan:
         if not find_spec("sklearn"):
             del self._trials[f"{FINITE}/SVM"]
             self._left_out["the SVM"] = "install the extra `svm`"
+        self._wanted = _matching(list(self._trials), only)
 
     def cost(self, jobs: int | None) -> str:
         runs, updates, seconds, per_weight = 0, 0, 0.0, _seconds_a_weight()
-        for trial in self._trials.values():
-            points, is_rerun = (
-                prod(map(len, trial.grid.values())),
-                trial.steps != trial.tuning_steps,
-            )
-            steps = points * trial.tuning_steps + is_rerun * trial.steps
-            weights = sum(map(prod, pairwise([1024, *trial.model.get("hidden_sizes", ())])))
-            runs, updates = runs + points + is_rerun, updates + steps
-            seconds += steps * (_SECONDS_IN_THE_TRAINER + weights * per_weight)
+        for trial in map(self._trials.__getitem__, self._wanted):
+            points = prod(map(len, trial.grid.values()))
+            finals = trial.seeds - (trial.steps == trial.tuning_steps)
+            steps = points * trial.tuning_steps + finals * trial.steps
+            widths = [_INPUT_SIZES.get(trial.data, 1024), *trial.model.get("hidden_sizes", ())]
+            weights = sum(map(prod, pairwise(widths)))
+            runs, updates = runs + points + finals, updates + steps
+            seconds += steps * (_SECONDS_BESIDES_THE_PRODUCTS + weights * per_weight)
         hours, jobs = (seconds + 2 * runs) / 3600, jobs or cores()
         lines = [
             f"The {self._name} budget: at least {runs:,} runs and {updates:,} updates. From the "
@@ -65,20 +69,25 @@ class Plan:
             tuning = {name: runs for name, (runs, _) in found.items()}
             finals = {name: final for name, (_, final) in found.items() if final}
             self._write_index(tuning, finals)
-            runs = chain(finals.values(), *tuning.values())
+            runs = chain(
+                *(part.get(name, []) for part in (finals, tuning) for name in self._wanted)
+            )
             if not (waiting := [r for r in runs if not (r.name in tried or r.is_settled())]):
                 return
             print(f"Settings are chosen for {len(finals)} of {len(tuning)} trials.", flush=True)
             complete(waiting, jobs, 1, slurm)
             tried.update(run.name for run in waiting)
 
-    def _write_index(self, tuning: dict[str, list[Run]], finals: dict[str, Run]) -> None:
+    def _write_index(self, tuning: dict[str, list[Run]], finals: dict[str, list[Run]]) -> None:
         index = {
             "version": INDEX_VERSION,
             "budget": {"name": self._name, **asdict(self._budget)},
             "left_out": self._left_out,
             "tuning": {name: [run.name for run in runs] for name, runs in tuning.items()},
-            "final": {name: run.name for name, run in finals.items()},
+            "final": {name: runs[0].name for name, runs in finals.items()},
+            "other_seeds": {
+                n: [r.name for r in runs[1:]] for n, runs in finals.items() if runs[1:]
+            },
         }
         write_text(self._out / INDEX, json.dumps(index, indent=1) + "\n")
 
@@ -91,12 +100,21 @@ def _why_missing(name: str, download: bool) -> str | None:
     return f"there is no $GLOROT_DATA_DIR/{folder}" + ", and no --download" * can_download
 
 
+def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:
+    """In the order of the patterns, whatever their letter case. No pattern means all."""
+    found: list[str] = []
+    for pattern in patterns or ["*"]:
+        if not (matches := [n for n in names if fnmatchcase(n.lower(), pattern.lower())]):
+            raise InputError(f"No trial matches {pattern!r}. They are: {'; '.join(names)}.")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
 def _seconds_a_weight() -> float:
-    """The three products of one update, on one core."""
-    threads, weights, x = torch.get_num_threads(), torch.zeros(5, 1000, 1000), torch.ones(10, 1000)
+    """In an update of the paper's network, on one core."""
+    threads, model = torch.get_num_threads(), MLP(1024, 9)
     torch.set_num_threads(1)
-    started = time.perf_counter()
-    for weight in [*weights] * 10:
-        weight.addmm_((x @ weight.T).T, x @ weight)
+    update, batch = BoundUpdate(model, 10, 0.0, None), (torch.rand(10, 1024), torch.zeros(10, 9))
+    seconds = min(timeit.repeat(lambda: update(*batch), number=10, repeat=3)) / 10
     torch.set_num_threads(threads)
-    return (time.perf_counter() - started) / (10 * weights.numel())
+    return seconds / sum(parameter.numel() for parameter in model.parameters())
