@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-fast lint lint-page wheel-check pictures bench gpu-check
+.PHONY: demo test test-fast lint lint-page wheel-check reproduction pictures bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/glorot demo
@@ -28,6 +28,11 @@ lint-page:
 
 wheel-check: .venv/installed-dev
 	scripts/check_wheel.sh
+
+# It runs what results/glorot lacks, and then writes the figures and the tables of the page.
+reproduction: .venv/installed-dev
+	$(BIN)/glorot reproduce glorot --budget laptop --out results/glorot $(ARGS)
+	$(BIN)/python scripts/make_reproduction_page.py
 
 pictures: .venv/installed-dev
 	$(BIN)/python scripts/make_pictures.py

@@ -35,9 +35,9 @@ def mlp(*callbacks: Callback, **options: Any) -> Fit:
     return Fit(MLP(1024, 9, **options), ShapesetDataModule(), callbacks)
 
 
-def paper_network() -> nn.Module:
-    hidden = [m for fan_in in (1024, *[1000] * 4) for m in (nn.Linear(fan_in, 1000), nn.Tanh())]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(1000, 9))
+def paper_network(width: int = 1000) -> nn.Module:
+    hidden = [m for fan_in in (1024, *[width] * 4) for m in (nn.Linear(fan_in, width), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 9))
 
 
 def resnet(*callbacks: Callback, size: int = 64) -> Fit:

@@ -5,42 +5,59 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import datasets
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.speed.models import Plain, mlp, paper_network, ready_made
+from benchmarks.speed.models import Plain, mlp, paper_network
 from benchmarks.speed.timing import Fit, alternate, fit_in_turns, ratio
-from lightning_glorot import CIFAR10DataModule, MNISTDataModule, ShapesetDataModule
-from lightning_glorot._utils.torch_internals import thin_product
-from lightning_glorot.models.fused_sgd import add_product
+from lightning_glorot import CIFAR10DataModule, GlorotMonitor, MNISTDataModule, ShapesetDataModule
+from lightning_glorot.experiments import DirectUpdates
+from lightning_glorot.models.thin_products import bind_add_product, bind_linear
 
 
 def updates() -> Iterator[str]:
-    tensors = ready_made(lambda: (torch.rand(10, 1, 32, 32), torch.randint(9, (10,))))
-    fits = [Fit(Plain(paper_network()), tensors), mlp(fused_sgd=True), mlp()]
-    (plain, *ours), _ = fit_in_turns(fits, 1500, 100)
-    for name, seconds in zip(("fused_sgd", "the default MLP"), ours, strict=True):
-        yield (
-            f"The paper's update, {name}, {np.median(seconds) * 10:.1f} ms: "
-            f"{ratio(plain, seconds)} the updates a second"
-        )
+    """All read Shapeset. The fast path also has the default monitor, as in the study."""
+
+    for width, steps in ((1000, 1000), (250, 2500)):
+        fused: dict[str, Any] = {"hidden_sizes": [width] * 5, "fused_sgd": True}
+        fits = {
+            "plain Lightning": Fit(Plain(paper_network(width)), ShapesetDataModule()),
+            "MLP": mlp(hidden_sizes=[width] * 5),
+            "MLP with fused_sgd": mlp(**fused),
+            "DirectUpdates": mlp(DirectUpdates(), **fused),
+            "DirectUpdates and a monitor": mlp(DirectUpdates(), GlorotMonitor(), **fused),
+        }
+        seconds = fit_in_turns([*fits.values()], 4 * steps, steps // 5, log_every_n_steps=500)[0]
+        seconds = seconds[:, 5:]  # The monitor measures more often in the first 1,000 steps.
+        for name, own in zip(fits, seconds, strict=True):
+            yield (
+                f"Width {width}, {name}: {own.mean() * 5e3 / steps:.2f} ms an update, "
+                f"{seconds[0].sum() / own.sum():.2f}× as fast; by turn {ratio(seconds[0], own)}"
+            )
 
 
 def products() -> Iterator[str]:
     """Where an update's time goes: the three thin products of five 1000×1000 layers."""
     weights, x = [torch.randn(1000, 1000) for _ in range(5)], torch.randn(10, 1000)
+    out, bias = torch.zeros_like(x), torch.zeros(1000)
     pairs = {
-        "forward": (lambda w: x @ w.T, lambda w: thin_product(w, x)),
-        "backward": (lambda w: x @ w, lambda w: thin_product(x, w.T)),
-        "update": (lambda w: w.add_(x.T @ x, alpha=1e-6), lambda w: add_product(w, x, x, 1e-6)),
+        "forward": (lambda w: x @ w.T, lambda w: bind_linear(out, x, w, bias)()),
+        "backward": (lambda w: x @ w, lambda w: bind_add_product(out, x, w)()),
+        "update": (
+            lambda w: w.add_(x.T @ x, alpha=1e-6),
+            lambda w: bind_add_product(w, x.T, x, 1e-6)(),
+        ),
     }
     for name, pair in pairs.items():
         seconds = alternate(*(lambda f=f: deque(map(f, weights * 20), 0) for f in pair), repeats=15)
-        plain, fused = np.median(seconds, 1) * 50
-        yield f"{name}: {plain:.1f} ms plain and {fused:.1f} ms fused, {ratio(*seconds)}"
+        theirs, ours = np.median(seconds, 1) * 50
+        yield f"{name}: {theirs:.1f} ms in torch and {ours:.1f} ms in ours, {ratio(*seconds)}"
+    (large,) = alternate(lambda: weights[0] @ weights[1])
+    yield f"The same arithmetic at the speed of a large product: {np.median(large) * 50:.1f} ms"
 
 
 def shapeset() -> Iterator[str]:

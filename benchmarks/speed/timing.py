@@ -37,7 +37,9 @@ class Fit(NamedTuple):
     callbacks: Sequence[Callback] = ()
 
 
-def fit_in_turns(fits: Sequence[Fit], steps: int, turn: int) -> tuple[np.ndarray, list[int]]:
+def fit_in_turns(
+    fits: Sequence[Fit], steps: int, turn: int, **options: Any
+) -> tuple[np.ndarray, list[int]]:
     """Run whole fits, of which only one works at a time.
 
     Returns:
@@ -51,7 +53,7 @@ def fit_in_turns(fits: Sequence[Fit], steps: int, turn: int) -> tuple[np.ndarray
         with tempfile.TemporaryDirectory() as folder:
             clock.take()
             try:
-                trainer(folder, steps, clock, *fit.callbacks).fit(fit.model, fit.data)
+                trainer(folder, steps, clock, *fit.callbacks, **options).fit(fit.model, fit.data)
             except BaseException:
                 for baton in batons:  # Let the others finish, so that the error is seen.
                     baton.release(steps)
@@ -64,7 +66,7 @@ def fit_in_turns(fits: Sequence[Fit], steps: int, turn: int) -> tuple[np.ndarray
     return np.array(seconds), list(sizes)
 
 
-def trainer(folder: str, steps: int, *callbacks: Callback) -> Trainer:
+def trainer(folder: str, steps: int, *callbacks: Callback, **options: Any) -> Trainer:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     return Trainer(
         max_steps=steps,
@@ -75,6 +77,7 @@ def trainer(folder: str, steps: int, *callbacks: Callback) -> Trainer:
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
 
 

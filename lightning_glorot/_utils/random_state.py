@@ -35,9 +35,10 @@ def restore_generators(states: dict[str, Any], device: torch.device) -> None:
 
 
 @contextmanager
-def forked_generators(model: nn.Module) -> Iterator[None]:
-    """Put the generators back afterwards, those on the model's devices too."""
-    devices = {torch.device("cpu"), *(parameter.device for parameter in model.parameters())}
+def forked_generators(model: nn.Module | None = None) -> Iterator[None]:
+    """Put the host's generators back afterwards, and those on any model's devices."""
+    parameters = () if model is None else model.parameters()
+    devices = {torch.device("cpu"), *(parameter.device for parameter in parameters)}
     saved = {device: generator_states(device) for device in devices}
     try:
         yield

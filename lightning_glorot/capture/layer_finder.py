@@ -297,7 +297,7 @@ class LayerFinder:
         s, *options = call.args or [keywords.pop("input", None)]
         layer = self._functional_layer(call.name, call.name)
         if layer and is_signal(s):
-            layer.function = functools.partial(_apply, call.function, options, keywords)
+            layer.function = _repeat_of(call.function, options, keywords)
             layer.asymptotes = asymptotes(call.name, options, keywords)
             layer.source = self.dataflow[s].source
             self._running = layer
@@ -399,6 +399,18 @@ class LayerFinder:
         if self.is_live and self.hooks.saw_compilation():
             caller = next(f.module for f in reversed(self._frames) if f.module in self._names)
             self.compiled_callers.add(caller)
+
+
+def _repeat_of(function: Callable[..., Tensor], options: Any, keywords: Any) -> Elementwise:
+    """Calls with the same plain options get the same object, so that they can be batched."""
+    if all(isinstance(value, int | float | str) for value in (*options, *keywords.values())):
+        return _shared_repeat(function, *options, **keywords)
+    return functools.partial(_apply, function, options, keywords)
+
+
+@functools.lru_cache(256, typed=True)
+def _shared_repeat(function: Callable[..., Tensor], /, *options: Any, **keywords: Any) -> Any:
+    return functools.partial(_apply, function, options, keywords)
 
 
 def _apply(function: Callable[..., Tensor], options: Any, keywords: Any, s: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from lightning_glorot._utils.tensors import plain_arithmetic
 from lightning_glorot.capture.layer_finder import LayerCall
 from lightning_glorot.initialization.calibration import WantedSizes, calibrate
 from lightning_glorot.initialization.layer_scan import LayerScan
+from lightning_glorot.initialization.orthogonal import orthogonal_
 from lightning_glorot.initialization.strategies import Sampler, Strategy, VarianceScaling, draw
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.initialization.weights import CONVOLUTIONS, Weight, output_weight
@@ -180,10 +181,12 @@ class _Drawn(Sampler):
             part = part[..., part.shape[-1] // 2]
         pairs = self.paired_outputs, self.paired_inputs
         halves = [math.ceil(n / (1 + paired)) for n, paired in zip(part.shape, pairs, strict=False)]
-        values = nn.init.orthogonal_(block.new_empty(*halves, *part.shape[2:]), generator=generator)
-        for axis in (axis for axis, paired in enumerate(pairs) if paired):
-            values = torch.cat([values, -values], axis).narrow(axis, 0, part.shape[axis])
-        part.copy_(values - values.mean(1, True) if self.centred and halves[1] > 1 else values)
+        orthogonal_(part[: halves[0], : halves[1]], generator)
+        for axis, half in enumerate(halves):  # Each second half is the first, negated.
+            rest = part.shape[axis] - half
+            part.narrow(axis, half, rest).copy_(part.narrow(axis, 0, rest)).neg_()
+        if self.centred and halves[1] > 1:
+            part -= part.mean(1, keepdim=True)
         block *= self.gain / (weight.fan_in * block.square().mean()).sqrt()
 
     def fill_bias(self, bias: Tensor, generator: torch.Generator | None) -> None:

@@ -13,6 +13,7 @@ from lightning_glorot._utils.text import printable
 from lightning_glorot.capture.isolation import isolated_pass
 from lightning_glorot.capture.layer_finder import Elementwise, LayerFinder
 from lightning_glorot.capture.module_kinds import has_weights, may_be_activation
+from lightning_glorot.initialization.orthogonal import orthogonal_
 from lightning_glorot.initialization.strategies import Sampler, Strategy, draw
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.initialization.weights import CONVOLUTIONS, Weight, weights_of
@@ -107,7 +108,7 @@ class _DeltaOrthogonal(Sampler):
         else:
             fan_in, centre = weight.fan_in, []
         matrix = block.new_empty(block.shape[:2] if centre else block.shape)
-        nn.init.orthogonal_(matrix, generator=generator)
+        orthogonal_(matrix, generator)
         matrix *= math.sqrt(self.weight_variance / fan_in) / matrix.square().mean().sqrt()
         block.zero_()[(slice(None),) * 2 + tuple(centre)] = matrix.view(
             *matrix.shape, *[1] * len(centre)

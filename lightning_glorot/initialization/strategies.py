@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot._utils.errors import number_between, one_of
+from lightning_glorot.initialization.orthogonal import orthogonal_
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.initialization.weights import Weight
 
@@ -119,7 +120,7 @@ class Orthogonal(_Everywhere):
         object.__setattr__(self, "gain", number_between("gain", self.gain))
 
     def fill(self, block: Tensor, weight: Weight, generator: torch.Generator | None) -> None:
-        nn.init.orthogonal_(block, self.gain, generator=generator)
+        orthogonal_(block, generator).mul_(self.gain)
 
 
 # The deviation of a standard normal that is cut at ±2.

@@ -3,20 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_glorot._utils.tensors import is_signal, local_values, tensors_in
-from lightning_glorot.capture.hooks import Call, own_saved_tensors
-from lightning_glorot.capture.layer_finder import Elementwise, LayerCall, LayerFinder
+from lightning_glorot.capture.hooks import Call
+from lightning_glorot.capture.layer_finder import LayerCall, LayerFinder
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.measure.collectors.collector import Collector
+from lightning_glorot.measure.slopes import HasSlope, any_by_unit
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
 from lightning_glorot.measure.training import Training
 from lightning_glorot.statistics.statistic import Reads
-
-# Slopes are computed this many values at a time, which bounds the scratch memory.
-_SLICE_ON_CPU, _SLICE_ELSEWHERE = 2**15, 2**20
 
 
 class LayerRecorder(LayerFinder):
@@ -68,8 +65,7 @@ class LayerRecorder(LayerFinder):
         axis = self.dataflow.unit_axis(s)
         is_custom = layer.kind == "activation"
         if self._margin is not None and layer.function and not is_custom:
-            has_slope = _has_slope(layer.function, local_values(s), axis)
-            self._tensors.record(layer, Reads.HAS_SLOPE, has_slope)
+            self._tensors.record_measured(layer, Reads.HAS_SLOPE, HasSlope(layer.function, axis), s)
 
         def receive(gradient: Tensor) -> None:
             if layer.dropped:
@@ -77,7 +73,7 @@ class LayerRecorder(LayerFinder):
             self._tensors.record(layer, Reads.BACKPROP_GRADIENTS, gradient, self.gradient_factor)
             if is_custom and self._margin is not None:
                 # A user's module may not be safe to call again, so judge by what it let through.
-                has_slope = _any_by_unit(local_values(gradient), axis)
+                has_slope = any_by_unit(local_values(gradient)[None], axis)
                 self._tensors.record(layer, Reads.HAS_SLOPE, has_slope)
 
         if self._gradients:
@@ -146,27 +142,3 @@ class LayerRecorder(LayerFinder):
 def final_state_of(layer: LayerCall) -> tuple[LayerCall, str]:
     """The owner under which the gradient of a recurrent layer's final state is recorded."""
     return layer, "final state"
-
-
-def _has_slope(function: Elementwise, s: Tensor, axis: int) -> Tensor:
-    """For each unit, whether the function's slope is other than zero on some example."""
-    size = _SLICE_ON_CPU if s.is_cpu else _SLICE_ELSEWHERE
-    first, *others = s.split(max(1, size * len(s) // s.numel())) if axis else [s]
-    with torch.inference_mode(False), torch.enable_grad(), own_saved_tensors():
-        has_slope = _any_by_unit(_slope(function, first), axis)
-        for piece in others:
-            if s.is_cpu and has_slope.all():  # Only a CPU can look without waiting.
-                break
-            has_slope |= _any_by_unit(_slope(function, piece), axis)
-    return has_slope
-
-
-def _slope(function: Elementwise, s: Tensor) -> Tensor:
-    leaf = s.clone().requires_grad_()
-    z = function(leaf.clone())  # The function may work in place.
-    return torch.autograd.grad(z, leaf, z.new_ones(()).expand_as(z))[0]
-
-
-def _any_by_unit(values: Tensor, axis: int) -> Tensor:
-    others = [dim + 1 for dim in range(values.ndim) if dim != axis]
-    return values[None].abs().amax([0, *others]) != 0

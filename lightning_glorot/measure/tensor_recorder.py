@@ -39,6 +39,13 @@ class TensorRecorder:
                     owner, name, statistic.reduce(values if factor is None else values * factor)
                 )
 
+    def record_measured(
+        self, owner: Hashable, reads: Reads, measure: Measure, tensor: Tensor
+    ) -> None:
+        """Give the statistics that read it the tensor's row of a measure, as it is."""
+        for name in self._readers[reads]:
+            self.measure(owner, name, measure, tensor)
+
     def keep(self, owner: Hashable, key: Hashable, vector: Tensor) -> None:
         """Keep a small vector as it is."""
         self._batch.keep((owner, key), vector)

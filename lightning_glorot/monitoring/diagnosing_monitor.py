@@ -38,7 +38,6 @@ from lightning_glorot.monitoring.task import RunContext, Task
 from lightning_glorot.monitoring.validation_follower import ValidationFollower
 from lightning_glorot.viewer.report import report
 from lightning_glorot.writers.curves import Curves
-from lightning_glorot.writers.writer import Writer
 
 # A healthy run may skip a step, so the diagnosis waits for the next. More in a row are no accident.
 _MOST_STEPS_TO_WAIT = 2
@@ -281,9 +280,8 @@ class DiagnosingMonitor(Monitor):
             return None
         self._attempt(record.receive, reading, self.timeline, is_measured)
         self._extra_step = reading.verdict_step
-        self._write(lambda writer: writer.write_steps(reading.rows))
-        for step, scalars in self._curves.points(reading.rows):
-            self._write(partial(Writer.write_scalars, scalars=scalars, step=step))
+        points = list(self._curves.points(reading.rows))
+        self._write(lambda writer: writer.write_steps(reading.rows, points))
         return reading
 
     @override

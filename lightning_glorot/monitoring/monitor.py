@@ -229,7 +229,7 @@ class Monitor:
     def _write(self, write: Callable[[Writer], None]) -> None:
         def action() -> None:
             self.writer = self.writer or self.run.loop.open_writer(self.first_step or 0)
-            with forked_generators(self.run.loop.model):  # Some loggers draw random ids.
+            with forked_generators():  # Some loggers draw random ids.
                 write(self.writer)
             self.writer.report_failures(strict=self._strict)
 

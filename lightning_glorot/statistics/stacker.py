@@ -26,16 +26,18 @@ class Stacker:
     def __init__(self) -> None:
         self._groups: dict[tuple, list[tuple[Hashable, Tensor]]] = defaultdict(list)
         self._sizes: Counter[tuple] = Counter()
+        self._total = 0
 
     def add(self, key: Hashable, values: Tensor, purpose: Hashable, receive: Receive) -> None:
         """The values must not change while they wait. ``receive`` gets keys, stack and purpose."""
         size, chunk = values.numel(), chunk_size(values)
         group = values.shape, values.dtype, purpose
         self._groups[group].append((key, values))
-        self._sizes[group] += size
-        if self._sizes[group] + size > chunk:
+        self._sizes[group] = waiting = self._sizes[group] + size
+        self._total += size
+        if waiting + size > chunk:
             self._hand_on(group, receive)
-        while self._sizes.total() > 2 * chunk:
+        while self._total > 2 * chunk:
             self._hand_on(self._sizes.most_common(1)[0][0], receive)
 
     def flush(self, receive: Receive) -> None:
@@ -43,6 +45,6 @@ class Stacker:
             self._hand_on(group, receive)
 
     def _hand_on(self, group: tuple, receive: Receive) -> None:
-        del self._sizes[group]
+        self._total -= self._sizes.pop(group)
         keys = [key for key, _ in self._groups[group]]
         receive(keys, torch.stack([values for _, values in self._groups.pop(group)]), group[-1])

@@ -35,7 +35,7 @@ def read_event_files(name: str, paths: Sequence[Path]) -> Run | None:
                 found[tag[1], step][int(tag[2]), tag[3]] = finite_or_inf(value.simple_value)
             elif tag[1] in HISTOGRAMS:
                 h = value.histo
-                packed = rebin([h.min, *h.bucket_limit], h.bucket, h.min, h.max)
+                packed = rebin([(h.bucket_limit, h.bucket, h.min, h.max)])[0]
                 found[tag[1], step][int(tag[2]), tag[3]] = packed
         elif value.tag.startswith("diagnosis/"):
             findings.append(_finding(value.tensor.string_val[0].decode(), step))

@@ -4,6 +4,8 @@ import io
 import math
 from typing import Any
 
+import google_crc32c
+
 from lightning_glorot._utils import torch_internals
 from lightning_glorot.statistics.histogram import Histogram
 
@@ -20,7 +22,9 @@ def add_summary(
 ) -> None:
     """Write to a ``SummaryWriter``. The pictures are Pillow's."""
     from tensorboard.compat.proto import summary_pb2  # It is slow to import.
+    from tensorboard.summary.writer import record_writer
 
+    record_writer.masked_crc32c = masked_crc32c
     summary = summary_pb2.Summary()
     most_bins = max(_BINS_IN_AN_EVENT // max(len(histograms), 1), _FEWEST_BINS)
     for tag, value in scalars.items():
@@ -47,3 +51,9 @@ def _fields(histogram: Histogram, most_bins: int) -> dict[str, Any]:
         "bucket_limit": histogram.edges[joined:-1:joined] + histogram.edges[-1:],
         "bucket": [sum(counts[n : n + joined]) for n in range(0, len(counts), joined)],
     }
+
+
+def masked_crc32c(data: bytes) -> int:
+    """The checksum of an event. TensorBoard's own gives the same, byte by byte in Python."""
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -10,6 +10,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import fsspec
@@ -101,20 +102,35 @@ def decode(text: str, dtype: Any) -> np.ndarray:
 def pack(histograms: Sequence[Histogram | None]) -> np.ndarray:
     """One ``HISTOGRAM`` for each. A missing one has no height."""
     packed = np.zeros(len(histograms), HISTOGRAM)
-    for index, histogram in enumerate(histograms):
-        if histogram and histogram.num:
-            packed[index] = rebin(histogram.edges, histogram.counts, histogram.min, histogram.max)
+    if known := {index: h for index, h in enumerate(histograms) if h and h.num}:
+        packed[list(known)] = rebin([(h.edges[1:], h.counts, h.min, h.max) for h in known.values()])
     return packed
 
 
-def rebin(edges: Sequence[float], counts: Sequence[float], low: float, high: float) -> Any:
-    heights = np.ones(BINS)
-    if high > low:
-        ends, below = np.array(edges).clip(low, high), np.array((0, *counts)).cumsum()
-        below = np.interp(low * _SHARES[::-1] + high * _SHARES, ends, below, 0)
-        heights = below[1:] - below[:-1]
-    heights = np.ceil(heights * 255 / (heights.max() or 1))
-    return max(low, -_LARGEST), min(high, _LARGEST), heights.clip(0, 255)
+def rebin(
+    histograms: Sequence[tuple[Sequence[float], Sequence[float], float, float]],
+) -> np.ndarray:
+    """A ``HISTOGRAM`` for each of (the bins' upper edges, their counts, least value, greatest)."""
+    edges, counts, low, high = zip(*histograms, strict=True)
+    lows, highs, sizes = np.array(low), np.array(high), list(map(len, counts))
+    owner = np.arange(len(sizes)).repeat(sizes)
+    ends = np.fromiter(chain.from_iterable(edges), float).clip(lows[owner], highs[owner])
+    spans = highs / 2 - lows / 2  # In halves, which cannot overflow.
+    shares = (ends / 2 - lows[owner] / 2) / np.where(spans > 0, spans, 1)[owner]
+    below = np.fromiter(chain.from_iterable(counts), float).cumsum()
+
+    # Histogram n is laid on the range from 2n to 2n + 1, so that one interpolation serves all.
+    starts, firsts = 2.0 * np.arange(len(sizes)), np.cumsum([0, *sizes[:-1]])
+    x = np.insert(starts[owner] + shares, firsts, starts)
+    y = np.insert(below, firsts, np.insert(below, 0, 0)[firsts])
+    heights = np.diff(np.interp(starts[:, None] + _SHARES, x, y))
+    heights[~(spans > 0)] = 1
+    packed = np.zeros(len(sizes), HISTOGRAM)
+    packed["low"], packed["high"] = np.clip([lows, highs], -_LARGEST, _LARGEST)
+    packed["heights"] = np.ceil(heights / heights.max(1, keepdims=True).clip(1e-9) * 255).clip(
+        0, 255
+    )
+    return packed
 
 
 def _values(owners: list[Any], name: str, marks: str) -> np.ndarray:

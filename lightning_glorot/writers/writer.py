@@ -115,8 +115,11 @@ class Writer:
             self._write_events(add)
             self._write_trackers(lambda tracker: tracker.add_texts(texts, step))
 
-    def write_steps(self, rows: np.ndarray) -> None:
+    def write_steps(self, rows: np.ndarray, points: Sequence[tuple[int, dict[str, float]]]) -> None:
+        """Rows of the record, and the points that they add to its curves."""
         self._write_run_file(lambda file: file.add_steps(rows))
+        for step, scalars in points:
+            self.write_scalars(scalars, step)
 
     def write_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
         self._write_run_file(lambda file: file.add_verdict(diagnosis, findings, step))

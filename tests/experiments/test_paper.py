@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,12 @@ from torch.utils.data import DataLoader
 import lightning_glorot as lg
 from lightning_glorot.experiments import SVM, PretrainedMLP, ScaledRatesMLP, cost_surface, mcnemar
 from lightning_glorot.experiments.paper.protocol import BUDGETS, DATA, trials
-from lightning_glorot.experiments.paper.report import table_beside_the_papers
+from lightning_glorot.experiments.paper.running import Plan
 from lightning_glorot.experiments.paper.saved import Saved
 from lightning_glorot.experiments.paper.search import Search
+from lightning_glorot.experiments.paper.tables import ON_THE_PAGE
 from lightning_glorot.experiments.paper.watch import unpack
+from scripts import make_reproduction_page
 from tests.cli.test_cli import glorot  # noqa: F401
 from tests.helpers import FIXTURES, ROOT, environment, make_trainer
 from tests.slurm import wait_until
@@ -117,13 +120,14 @@ def test_the_svm_is_scikit_learns():
 def test_the_search_goes_past_an_end_of_the_grid_and_ignores_the_test_error(ideal, further, chosen):
     budget = BUDGETS["laptop"]
     search = Search(trials(budget, ["Shapeset"])["Shapeset/Tanh"], budget, Path("study"))
-    tuning, final = search.so_far()
-    while final is None:
+    tuning, finals = search.so_far()
+    while not finals:
         for run in tuning:
             error = abs(math.log(run.values["model.lr"] / ideal))
             error += run.values["data.pixels"] == "unit"
             run.record("finished", metrics={"val_error": error, "test_error": -error})
-        tuning, final = search.so_far()
+        tuning, finals = search.so_far()
+    (final,) = finals
     assert [run.values["model.lr"] for run in tuning[6:]] == further
     assert final.values == {"data.pixels": "centered", "model.lr": chosen}
     assert final.steps == 250_000 and not tuning[0].config["trainer"]["limit_test_batches"]
@@ -131,10 +135,10 @@ def test_the_search_goes_past_an_end_of_the_grid_and_ignores_the_test_error(idea
 
 def test_where_all_settings_are_at_chance_the_search_takes_the_middle_rate_on_centred_pixels():
     budget = BUDGETS["laptop"]
-    search = Search(trials(budget, ["CIFAR-10"])["CIFAR-10/Sigmoid"], budget, Path("study"))
+    search = Search(trials(budget, ["Shapeset"])["Shapeset/Sigmoid"], budget, Path("study"))
     for run in search.so_far()[0]:
         run.record("finished", metrics={"val_error": 0.9})
-    assert search.so_far()[1].values == {"data.pixels": "centered", "model.lr": 1.0}
+    assert search.so_far()[1][0].values == {"data.pixels": "centered", "model.lr": 1.0}
 
 
 def test_the_smoke_budget_after_a_kill(glorot, capsys):  # noqa: F811
@@ -153,8 +157,10 @@ def test_the_smoke_budget_after_a_kill(glorot, capsys):  # noqa: F811
 
     saved, table = Saved(Path("study")), Path("study/table1.md").read_text()
     assert list(saved.results) == saved.trials
+    assert saved.results["Shapeset/Tanh"]["command"].startswith("glorot ")
+    assert saved.results["Shapeset/Tanh"]["device"].startswith(("cpu (", "cuda ("))
     mistakes = unpack(saved.recorded("Shapeset/Tanh N", "mistakes"))
-    assert 100 * mistakes.mean() == pytest.approx(saved.error("Shapeset/Tanh N"))
+    assert 100 * mistakes.mean() == pytest.approx(saved.errors("Shapeset/Tanh N")[0])
     assert f"{100 * mistakes.mean():.2f}" in table.splitlines()[5].split("|")[2]
     figures = sorted(Path("study").glob("*.png"))
     assert len(figures) == 12 and all(np.asarray(Image.open(path)).std() > 10 for path in figures)
@@ -168,13 +174,39 @@ def test_a_version_1_study_is_redrawn_without_training_and_marks_the_table(gloro
     assert len([*Path("study").glob("*.png")]) == 12 and not Path("study/work").exists()
 
 
-def test_the_published_results_are_those_that_the_protocol_chooses_and_the_page_has_them():
+def test_the_published_results_are_those_that_the_protocol_chooses_and_no_others():
     folder, budget = ROOT / "results/glorot", BUDGETS["laptop"]
     saved, known = Saved(folder), trials(budget, list(DATA))
     assert saved.results
-    for name, result in saved.results.items():
-        assert Search(known[name], budget, folder).so_far()[1].name == result["run"]
-    assert table_beside_the_papers(saved) in (ROOT / "docs/reproduction.md").read_text()
+    for name in saved.results:
+        finals = Search(known[name], budget, folder).so_far()[1]
+        assert [r.name for r in finals if r.result()] == [r["run"] for r in saved.seeds(name)]
+    assert {r["run"] for r in saved.every_result()} == {p.stem for p in folder.glob("runs/*")}
+
+
+def test_the_tables_of_the_page_are_those_of_the_saved_results():
+    text = make_reproduction_page.PAGE.read_text("utf-8")
+    assert text == make_reproduction_page.page()
+    assert all(table(Saved(ROOT / "results/glorot")) in text for table in ON_THE_PAGE.values())
+
+
+def test_the_side_table_has_one_pixel_scaling_and_gives_the_spread_of_three_seeds(monkeypatch):
+    side = (t for name, t in trials(BUDGETS["laptop"], []).items() if name.startswith("Side/"))
+    assert {(*trial.grid["data.pixels"], trial.seeds) for trial in side} == {("centered", 3)}
+
+    monkeypatch.setitem(BUDGETS, "smoke", budget := replace(BUDGETS["smoke"], side_seeds=3))
+    for row, errors in (("Tanh", [0.5, 0.52, 0.57]), ("Tanh N", [0.4, 0.41, 0.42])):
+        search = Search(trials(budget, [])[f"Side/{row}, depth 5"], budget, Path("study"))
+        search.so_far()[0][0].record("finished", metrics={"val_error": 0})
+        for run, error in zip(search.so_far()[1], errors, strict=True):
+            run.record("finished", metrics={"val_error": 0, "test_error": error})
+            assert run.config["trainer"]["callbacks"][-1]["class_path"].endswith("DirectUpdates")
+    Plan("smoke", Path("study"), False, ["side/tanh*, depth 5"]).run(1, None)
+    table = ON_THE_PAGE["side"](Saved(Path("study")))
+    assert "| Depth 5 | 53.00 ± 3.61 | 0.03 | 41.00 ± 1.00 | 0.03 |" in table
+    assert "| Depth 4 | – | – | – | – |" in table
+    with pytest.raises(ValueError, match=r"No trial matches 'Sid'.*Side/Tanh, depth 1"):
+        Plan("smoke", Path("study"), False, ["Sid"])
 
 
 def test_the_papers_budget_says_its_cost(glorot, capsys):  # noqa: F811

@@ -256,7 +256,7 @@ def test_slurm_is_asked_for_gpus_and_jobs_limits_the_whole_sweep(monkeypatch):
 
 def test_slurm_requeues_a_run_only_while_it_makes_progress():
     run, task = Run({"seed_everything": 0}, Path("out")), on_slurm._Task()
-    run.prepare()
+    run.prepare({})
     for second in (1, 2, 2, 3, 3):  # When the checkpoint was last written.
         (run.folder / "last.ckpt").touch()
         os.utime(run.folder / "last.ckpt", (second, second))

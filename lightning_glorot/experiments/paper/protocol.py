@@ -19,6 +19,14 @@ DATA = {
     "CIFAR-10": ("CIFAR10DataModule", "cifar10"),
     "Small-ImageNet": ("SmallImageNetDataModule", "imagenet"),
 }
+# Test errors in percent, from Table 1 of Glorot and Bengio (2010), in the order of DATA.
+_PUBLISHED = {
+    "Softsign": (16.27, 1.64, 55.78, 69.14),
+    "Softsign N": (16.06, 1.72, 53.8, 68.13),
+    "Tanh": (27.15, 1.76, 55.9, 70.58),
+    "Tanh N": (15.60, 1.64, 52.92, 68.57),
+    "Sigmoid": (82.61, 2.21, 57.28, 70.66),
+}
 SIDE, FINITE, ESCAPE = "Side", "Finite", "Shapeset/Sigmoid, depth 4"
 _WIDTHS = {"growing": (0.5, 0.75, 1, 1.25, 1.5), "shrinking": (1.5, 1.25, 1, 0.75, 0.5)}
 
@@ -144,6 +152,11 @@ class Trial:
         }
         model = {"class_path": self.model_class, "init_args": self.model}
         return {"model": model, "data": data, "trainer": trainer}
+
+
+def published(data: str, row: str) -> float:
+    """The paper's test error in percent."""
+    return _PUBLISHED[row][list(DATA).index(data)]
 
 
 def trials(budget: Budget, data_sets: list[str]) -> dict[str, Trial]:

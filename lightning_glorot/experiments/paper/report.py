@@ -1,32 +1,16 @@
-"""Table 1, and our numbers beside the paper's."""
+"""Writes table1.md, report.md and the figures of a study."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
-
-import torch
 
 from lightning_glorot._utils.files import write_text
-from lightning_glorot.experiments.mcnemar import mcnemar
-from lightning_glorot.experiments.paper.figures import FIGURES, surfaces
-from lightning_glorot.experiments.paper.protocol import DATA, FINITE, FIXED, ROWS, SIDE
+from lightning_glorot.experiments.paper import tables
+from lightning_glorot.experiments.paper.figures import FIGURES
+from lightning_glorot.experiments.paper.protocol import DATA
 from lightning_glorot.experiments.paper.saved import Saved
-from lightning_glorot.experiments.paper.watch import unpack
-
-SIGNIFICANT = 0.005
-# Test errors in percent, from Table 1 of Glorot and Bengio (2010), in the order of DATA.
-_PAPER = {
-    "Softsign": (16.27, 1.64, 55.78, 69.14),
-    "Softsign N": (16.06, 1.72, 53.8, 68.13),
-    "Tanh": (27.15, 1.76, 55.9, 70.58),
-    "Tanh N": (15.60, 1.64, 52.92, 68.57),
-    "Sigmoid": (82.61, 2.21, 57.28, 70.66),
-}
-_BOTH = ("Tanh", "Tanh N")
 
 
 def write(folder: Path) -> str:
-    """Write table1.md, report.md and the figures, and return the table."""
+    """Returns Table 1, and where the rest is."""
     saved = Saved(folder)
     table = _table_1(saved)
     write_text(folder / "table1.md", table + "\n")
@@ -34,9 +18,19 @@ def write(folder: Path) -> str:
     for number, (title, draw) in enumerate(FIGURES.items(), 1):
         draw(saved).savefig(folder / (name := f"figure_{number:02}.png"))
         pictures.append(f"### {number}. {title}\n\n![{title}]({name})")
-    beside = f"## Test error in %, with the paper's in brackets\n\n{table_beside_the_papers(saved)}"
-    sections = [_head(saved), beside, _others(saved), _settings(saved), "## Figures"]
-    write_text(folder / "report.md", "\n\n".join([*sections, *pictures]) + "\n")
+    width, steps = saved.budget["side_width"], saved.budget["side_steps"]
+    sections = {
+        "Test error in %, with the paper's in brackets": tables.errors(saved),
+        f"Test error in % on Shapeset, at width {width:,} after {steps:,} updates": tables.side(
+            saved
+        ),
+        "The claims": tables.claims(saved),
+        "Chosen on validation": tables.searches(saved),
+        "Where the results come from": tables.origins(saved),
+        "Figures": "\n\n".join(pictures),
+    }
+    parts = [_head(saved), *(f"## {title}\n\n{text}" for title, text in sections.items())]
+    write_text(folder / "report.md", "\n\n".join(parts) + "\n")
     return f"{table}\n\nThe report is {folder / 'report.md'}."
 
 
@@ -44,26 +38,10 @@ def _table_1(saved: Saved) -> str:
     notes = [
         "Test error in %, with five hidden layers. N is the normalized initialization.",
         "Bold: the best of a column, and those that McNemar's test cannot tell from it at",
-        f"p = {SIGNIFICANT}.",
+        f"p = {tables.SIGNIFICANT}.",
         *(f"Left out: {name}." for name in saved.left_out if name in DATA),
     ]
-    rows = [[row, *(_marked(saved, data, row) for data in DATA)] for row in ROWS]
-    return f"{_markdown(['', *DATA], rows)}\n\n{' '.join(notes)}"
-
-
-def _marked(saved: Saved, data: str, row: str) -> str:
-    errors = {r: error for r in ROWS if (error := saved.error(f"{data}/{r}")) is not None}
-    text = _error(saved, f"{data}/{row}")
-    if row not in errors:
-        return text
-    best = min(errors, key=errors.__getitem__)
-    mistakes = (unpack(saved.recorded(f"{data}/{r}", "mistakes")) for r in (row, best))
-    return f"**{text}**" if mcnemar(*mistakes) >= SIGNIFICANT else text
-
-
-def _error(saved: Saved, trial: str) -> str:
-    error, status = saved.error(trial), saved.results.get(trial, {}).get("status", "–")
-    return status if error is None else f"{error:.2f}"
+    return f"{tables.table_1(saved)}\n\n{' '.join(notes)}"
 
 
 def _head(saved: Saved) -> str:
@@ -77,76 +55,3 @@ def _head(saved: Saved) -> str:
         *(f"\nLeft out: {name}; {why}." for name, why in saved.left_out.items()),
     ]
     return "\n".join(lines)
-
-
-def table_beside_the_papers(saved: Saved) -> str:
-    rows = [
-        [row, *(f"{_marked(saved, d, row)} ({p:.2f})" for d, p in zip(DATA, paper, strict=True))]
-        for row, paper in _PAPER.items()
-    ]
-    rows.append([FIXED, _error(saved, f"Shapeset/{FIXED}"), *[""] * (len(DATA) - 1)])
-    return _markdown(["", *DATA], rows)
-
-
-def _others(saved: Saved) -> str:
-    variants = {f"depth {n}": f"Depth {n}" for n in range(1, 6)} | {
-        "growing": "Widths that grow",
-        "shrinking": "Widths that shrink",
-        "hessian": "Rates from the Hessian's diagonal",
-        "variance": "Rates from the gradient's variance",
-        "quadratic": "The quadratic cost",
-    }
-    side = [
-        [title, *(_error(saved, f"{SIDE}/{r}, {v}") for r in _BOTH)]
-        for v, title in variants.items()
-    ]
-    side.append(["Pre-trained by denoising", "", _error(saved, f"{SIDE}/Tanh, pre-trained")])
-
-    def singular_value(row: str) -> str:
-        values = [v for v in saved.recorded(f"Shapeset/{row}", "singular_values")[1:] if v]
-        return f"{fmean(values):.2f}" if values else "–"
-
-    finite = f"{saved.budget['finite']:,} examples (the paper: 100,000), error in %"
-    flat = {name: f"{_flat_share(surface):.0%}" for name, surface in surfaces()[1].items()}
-    numbers = [
-        ["Mean singular value of a layer's Jacobian, tanh", singular_value("Tanh"), "0.5"],
-        ["The same, tanh N", singular_value("Tanh N"), "0.8"],
-        [f"RBF SVM on {finite}", _error(saved, f"{FINITE}/SVM"), "59.47"],
-        ["Tanh N on the same", _error(saved, f"{FINITE}/Tanh N"), "50.47"],
-        ["Flat share of Figure 5, cross-entropy", flat["cross_entropy"], "smaller"],
-        ["The same, quadratic", flat["quadratic"], "larger"],
-    ]
-    return (
-        "## The other parts\n\n"
-        f"Test error in % on Shapeset, at width {saved.budget['side_width']:,} "
-        f"after {saved.budget['side_steps']:,} updates; five layers unless it says otherwise.\n\n"
-        f"{_markdown(['', *_BOTH], side)}\n\n{_markdown(['', 'Ours', 'The paper'], numbers)}"
-    )
-
-
-def _flat_share(surface: torch.Tensor) -> float:
-    """Where one step of the grid changes the cost by under 1% of its range."""
-    slope = torch.hypot(*torch.gradient(surface))
-    return (slope < 0.01 * (surface.max() - surface.min())).float().mean().item()
-
-
-def _settings(saved: Saved) -> str:
-    def span(trial: str) -> str:
-        rates = [[*result["values"].values()][-1] for result in saved.tuning(trial)]
-        return f"{min(rates):g} to {max(rates):g}" if rates else "–"
-
-    rows = [
-        [
-            trial,
-            ", ".join(f"{key.rpartition('.')[2]} {v}" for key, v in result["values"].items()),
-            span(trial),
-            ", ".join(saved.recorded(trial, "findings")),
-        ]
-        for trial, result in saved.results.items()
-    ]
-    table = _markdown(["Trial", "Settings", "Tried", "The monitor reported"], rows)
-    return f"## Chosen on validation\n\n{table}"
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -1,6 +1,8 @@
 """The saved results of the study, by the names of its trials."""
 
 import json
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +23,31 @@ class Saved:
         self.left_out: dict[str, str] = index["left_out"]
         self.trials: list[str] = list(index["tuning"])
         self._tuning: dict[str, list[str]] = index["tuning"]
-        self._folder = folder
+        self._folder, others = folder, index.get("other_seeds", {})
+        self._seeds = {name: [run, *others.get(name, [])] for name, run in index["final"].items()}
         found = ((name, read_result(folder, run)) for name, run in index["final"].items())
         self.results: dict[str, Result] = {name: result for name, result in found if result}
 
-    def error(self, trial: str) -> float | None:
-        """The test error in percent."""
-        error = self.results.get(trial, {}).get("metrics", {}).get("test_error")
-        return None if error is None else 100 * error
+    def seeds(self, trial: str) -> list[Result]:
+        """The full runs with the chosen setting. ``results`` has the first of them."""
+        return self._read(self._seeds.get(trial, []))
+
+    def errors(self, trial: str) -> list[float]:
+        """Each seed's test error in percent; empty unless all have one."""
+        errors = [result["metrics"].get("test_error") for result in self.seeds(trial)]
+        is_whole = len(errors) == len(self._seeds.get(trial, [])) and None not in errors
+        return [100 * error for error in errors] if is_whole else []
+
+    def every_result(self) -> list[Result]:
+        return self._read({*chain(*self._tuning.values(), *self._seeds.values())})
 
     def tuning(self, trial: str) -> list[Result]:
         """The runs that chose the trial's settings."""
-        return list(filter(None, (read_result(self._folder, run) for run in self._tuning[trial])))
+        return self._read(self._tuning[trial])
 
     def recorded(self, trial: str, key: str) -> Any:
         """What ``Watch`` wrote down; empty if the trial has not run."""
         return self.results.get(trial, {}).get("recorded", {}).get(key, [])
+
+    def _read(self, runs: Iterable[str]) -> list[Result]:
+        return list(filter(None, (read_result(self._folder, run) for run in runs)))

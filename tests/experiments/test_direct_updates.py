@@ -1,0 +1,147 @@
+"""The fast path against Lightning's own loop with autograd."""
+
+import json
+from functools import partial
+
+import pandas
+import pytest
+import torch
+from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch.nn.utils import parameters_to_vector
+
+import lightning_glorot as lg
+from lightning_glorot.experiments import DirectUpdates, PretrainedMLP, ScaledRatesMLP
+from tests.helpers import DEVICES, FIXTURES, make_trainer
+from tests.models.test_fused_sgd import Scheduled, WithAdam
+
+ENDLESS = lg.ShapesetDataModule(pixels="centered")
+FINITE = lg.ShapesetDataModule(train_size=1234)  # An epoch ends with a batch of 4.
+KINDS = {
+    "tanh": lg.MLP,
+    "softsign, quadratic": partial(lg.MLP, activation="softsign", loss="quadratic", lr=0.1),
+    "sigmoid, auto": partial(lg.MLP, activation="sigmoid", init="auto", fused_sgd=True),
+    "tanh, standard": partial(lg.MLP, init="standard", fused_sgd=True),
+    "hessian": partial(ScaledRatesMLP, "hessian"),
+    "variance": partial(ScaledRatesMLP, "variance"),
+    "pre-trained": partial(PretrainedMLP, 10),
+}
+
+
+def fit(*callbacks, kind=lg.MLP, data=ENDLESS, ckpt_path=None, **options):
+    seed_everything(0, verbose=False)
+    model = kind(input_size=1024, num_classes=9, hidden_sizes=[37, 22])
+    options = {"max_steps": 130, "limit_val_batches": 0, **options}
+    make_trainer(*callbacks, **options).fit(model, data, ckpt_path=ckpt_path)
+    return model
+
+
+def weights(model):
+    return parameters_to_vector(model.parameters()).detach()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_thousand_updates_agree_to_rounding(device):
+    fast, plain = (fit(*c, max_steps=1000, accelerator=device) for c in ([DirectUpdates()], []))
+    assert (weights(plain) - weights(fit(max_steps=1))).abs().max() > 0.05
+    torch.testing.assert_close(weights(fast), weights(plain), atol=5e-6, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", KINDS)
+def test_in_float64_every_kind_of_network_gets_the_same_weights(name, device):
+    options = {"kind": KINDS[name], "max_steps": 45, "precision": "64-true", "accelerator": device}
+    fast, plain = fit(DirectUpdates(), **options), fit(**options)
+    torch.testing.assert_close(weights(fast), weights(plain), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_short_seeded_run_gives_its_frozen_outputs(name):
+    """If a change is meant to alter the training, the saved results of the study are stale."""
+    model = fit(DirectUpdates(), kind=KINDS[name])
+    frozen = json.loads((FIXTURES / "frozen_logits.json").read_text())[name]
+    assert model(ENDLESS.probe_batch()[0][0])[0].tolist() == pytest.approx(frozen, abs=1e-4)
+
+
+class Seen(Callback):
+    def __init__(self):
+        self.steps, self.validations, self.epochs = [], [], []
+
+    def on_train_batch_start(self, trainer, *args):
+        self.steps.append(trainer.global_step)
+
+    def on_validation_end(self, trainer, model):
+        self.validations.append((trainer.global_step, trainer.callback_metrics["val_loss"].item()))
+
+    def on_train_epoch_end(self, trainer, model):
+        self.epochs.append(trainer.global_step)
+
+
+@pytest.mark.parametrize("every_n_epochs", [1, None])
+def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(
+    every_n_epochs, tmp_path
+):
+    def run(name, *callbacks):
+        seen, logger = Seen(), CSVLogger("logs")
+        saver = ModelCheckpoint(name, "{step}", every_n_train_steps=100, save_top_k=-1)
+        options = {"val_check_interval": 77, "check_val_every_n_epoch": every_n_epochs}
+        options |= {"limit_val_batches": 2, "enable_checkpointing": True, "log_every_n_steps": 70}
+        model = fit(*callbacks, seen, saver, data=FINITE, max_steps=263, logger=logger, **options)
+        logged = pandas.read_csv(logger.experiment.metrics_file_path).fillna(0).to_numpy()
+        saved = {
+            path.name: torch.load(path)["state_dict"] for path in (tmp_path / name).glob("*.ckpt")
+        }
+        return seen, (weights(model), seen.validations, seen.epochs, logged, saved)
+
+    (seen, fast), (_, plain) = (
+        run("fast", DirectUpdates()),
+        run("plain"),
+    )
+    assert len(plain[-1]) == 2 and plain[2] == [124, 248, 263]
+    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
+    assert seen.steps[:9] == [0, 1, 2, 4, 8, 16, 32, 50, 64] and len(seen.steps) < 30
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+@pytest.mark.parametrize("data", [ENDLESS, FINITE], ids=["endless", "finite"])
+def test_a_resumed_run_has_the_same_bits(data):
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=150, save_top_k=-1)
+    options = {"kind": KINDS["hessian"], "data": data, "max_steps": 270, "log_every_n_steps": 500}
+    options["enable_checkpointing"] = True
+    whole = fit(DirectUpdates(), saver, **options)
+    resumed = fit(DirectUpdates(), saver, ckpt_path="saved/step=150.ckpt", **options)
+    assert torch.equal(weights(resumed), weights(whole))
+
+
+def test_a_monitor_measures_the_same_step_and_changes_no_bit():
+    def watched(*callbacks):
+        monitor = lg.GlorotMonitor(100, strict=True)
+        model = fit(*callbacks, monitor)  # Its place after DirectUpdates must not matter.
+        stats = monitor.snapshot.parameters["linears.1.weight"]
+        assert monitor.snapshot.step == 100 and not monitor.findings
+        return model, [stats.weight_gradient_std, stats.update_ratio]
+
+    (model, seen), (_, expected) = watched(DirectUpdates()), watched()
+    assert seen == pytest.approx(expected, rel=1e-3)
+    assert torch.equal(weights(model), weights(fit(DirectUpdates())))
+
+
+class Noisy(lg.MLP):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kind": partial(lg.MLP, activation="gelu")}, "this activation"),
+        ({"kind": Noisy}, "code of your own"),
+        ({"kind": Scheduled}, "a scheduler"),
+        ({"kind": WithAdam}, "another optimizer"),
+        ({"gradient_clip_val": 1}, "gradient clipping"),
+    ],
+)
+def test_it_refuses_what_it_cannot_honour(options, message):
+    with pytest.raises(ValueError, match=f"DirectUpdates cannot honour {message}"):
+        fit(DirectUpdates(), **options)
