@@ -6,12 +6,14 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn import functional as F
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import SGD
 from typing_extensions import override
 
 from lightning_glorot._utils import lightning_internals
 from lightning_glorot._utils.errors import InputError, whole_number
 from lightning_glorot.experiments.bound_update import ACTIVATIONS, BoundUpdate
+from lightning_glorot.experiments.pretraining import PretrainedMLP
 from lightning_glorot.experiments.rates import ScaledRatesMLP
 from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.models.fused_sgd import FusedSGD, beyond_plain_sgd
@@ -28,7 +30,8 @@ class DirectUpdates(Callback):
     two or a multiple of ``interval``, and each after which it logs, validates or ends an epoch.
     Monitors and other callbacks see those steps alone. On a GPU, an update replays a CUDA graph.
 
-    It needs tanh, sigmoid or softsign, one device, and plain SGD at a constant learning rate.
+    It needs tanh, sigmoid or softsign, one device, and plain SGD at a constant learning rate. It
+    refuses a subclass of your own, whose hooks it would skip.
 
     Args:
         interval: Lightning runs at least one step in so many.
@@ -100,13 +103,13 @@ class DirectUpdates(Callback):
 
 
 def _beyond_reach(trainer: Any, model: Any) -> str | None:
-    if not isinstance(model, MLP):
-        return "a model that is no MLP"
-    owners = filter(None, (model, trainer.datamodule))
-    changes_batches = any(is_overridden(hook, o) for o in owners for hook in _TRANSFER_HOOKS)
+    if type(model) not in (MLP, PretrainedMLP, ScaledRatesMLP):
+        return "a model of another class than MLP, PretrainedMLP or ScaledRatesMLP"
+    changes_batches = any(is_overridden(hook, trainer.datamodule) for hook in _TRANSFER_HOOKS)
+    changes_layers = not model.allows_side_pass or any(map(is_parametrized, model.linears))
     asked = {
         "this activation": any(type(module) not in ACTIVATIONS for module in model.activations),
-        "code of your own in the step": changes_batches or not model.allows_side_pass,
+        "hooks on the batch or the layers": changes_batches or changes_layers,
         "frozen parameters": not all(p.requires_grad for p in model.parameters()),
         "a scheduler": trainer.lr_scheduler_configs,
     }

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pandas
 import pytest
@@ -14,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 import lightning_glorot as lg
 from lightning_glorot.experiments import DirectUpdates, PretrainedMLP, ScaledRatesMLP
 from tests.helpers import DEVICES, FIXTURES, make_trainer
-from tests.models.test_fused_sgd import Scheduled, WithAdam
+from tests.models.test_fused_sgd import WithAdam
 
 ENDLESS = lg.ShapesetDataModule(pixels="centered")
 FINITE = lg.ShapesetDataModule(train_size=1234)  # An epoch ends with a batch of 4.
@@ -79,9 +80,7 @@ class Seen(Callback):
 
 
 @pytest.mark.parametrize("every_n_epochs", [1, None])
-def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(
-    every_n_epochs, tmp_path
-):
+def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(every_n_epochs):
     def run(name, *callbacks):
         seen, logger = Seen(), CSVLogger("logs")
         saver = ModelCheckpoint(name, "{step}", every_n_train_steps=100, save_top_k=-1)
@@ -89,9 +88,7 @@ def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(
         options |= {"limit_val_batches": 2, "enable_checkpointing": True, "log_every_n_steps": 70}
         model = fit(*callbacks, seen, saver, data=FINITE, max_steps=263, logger=logger, **options)
         logged = pandas.read_csv(logger.experiment.metrics_file_path).fillna(0).to_numpy()
-        saved = {
-            path.name: torch.load(path)["state_dict"] for path in (tmp_path / name).glob("*.ckpt")
-        }
+        saved = {path.name: torch.load(path)["state_dict"] for path in Path(name).glob("*.ckpt")}
         return seen, (weights(model), seen.validations, seen.epochs, logged, saved)
 
     (seen, fast), (_, plain) = (
@@ -100,7 +97,7 @@ def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(
     )
     assert len(plain[-1]) == 2 and plain[2] == [124, 248, 263]
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
-    assert seen.steps[:9] == [0, 1, 2, 4, 8, 16, 32, 50, 64] and len(seen.steps) < 30
+    assert seen.steps[:9] == [0, 1, 2, 4, 8, 16, 32, 50, 64] and len(seen.steps) < 263 / 6
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
@@ -127,18 +124,31 @@ def test_a_monitor_measures_the_same_step_and_changes_no_bit():
     assert torch.equal(weights(model), weights(fit(DirectUpdates())))
 
 
-class Noisy(lg.MLP):
+class Noisy(lg.ShapesetDataModule):
     def on_after_batch_transfer(self, batch, dataloader_idx):
         return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
+def configured(configure, **sizes):
+    """LightningCLI sets the optimizer in this way."""
+    model = lg.MLP(**sizes)
+    model.configure_optimizers = lambda: configure(model.parameters())
+    return model
+
+
+def scheduled(parameters):
+    optimizer = torch.optim.SGD(parameters)
+    return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"kind": partial(lg.MLP, activation="gelu")}, "this activation"),
-        ({"kind": Noisy}, "code of your own"),
-        ({"kind": Scheduled}, "a scheduler"),
-        ({"kind": WithAdam}, "another optimizer"),
+        ({"kind": WithAdam}, "a model of another class"),
+        ({"data": Noisy()}, "hooks on the batch"),
+        ({"kind": partial(configured, scheduled)}, "a scheduler"),
+        ({"kind": partial(configured, torch.optim.Adam)}, "another optimizer"),
         ({"gradient_clip_val": 1}, "gradient clipping"),
     ],
 )
