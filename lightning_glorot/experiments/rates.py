@@ -55,24 +55,21 @@ class ScaledRatesMLP(MLP):
                 inputs += [activation(outputs[-1].clone())] if activation else []
         p = outputs[-1].detach().softmax(1)
 
-        def deltas(residual: Tensor) -> Sequence[Tensor]:
-            return torch.autograd.grad(outputs[-1], outputs, residual, retain_graph=True)
-
         def moment(powered_deltas: Iterable[Tensor], power: int) -> Tensor:
             """One example's weight gradient is δ·xᵀ, so a power of it is the product of theirs."""
             pairs = zip(powered_deltas, (x.detach() ** power for x in inputs), strict=True)
             parts = [part for d, x in pairs for part in ((d.T @ x).flatten(), d.sum(0))]
-            return torch.cat(parts) / len(images)
+            return torch.cat(parts).div_(len(images))
 
         if self.rates == "variance":
-            found = deltas(p - F.one_hot(labels, self.num_classes))
+            found = torch.autograd.grad(
+                outputs[-1], outputs, p - F.one_hot(labels, self.num_classes)
+            )
             return (moment((d**2 for d in found), 2) - moment(found, 1) ** 2).clamp_(min=0)
         # The softmax's own Hessian is the sum over c of p_c·(p − e_c)(p − e_c)ᵀ.
-        squares = [torch.zeros_like(output) for output in outputs]
-        for c, e in enumerate(torch.eye(self.num_classes).to(p)):
-            for square, d in zip(squares, deltas(p[:, [c]].sqrt() * (p - e)), strict=True):
-                square += d**2
-        return moment(squares, 2)
+        residuals = p.T[..., None].sqrt() * (p - torch.eye(self.num_classes).to(p)[:, None])
+        by_class = torch.autograd.grad(outputs[-1], outputs, residuals, is_grads_batched=True)
+        return moment((d.square().sum(0) for d in by_class), 2)
 
     def adapt_rates(self, step: int, images: Tensor, labels: Tensor) -> None:
         """Take this step's batch into the learning rates, if an estimate is due."""
