@@ -26,8 +26,8 @@ lint: .venv/installed-dev
 lint-page:
 	npx --yes @biomejs/biome@2.6.11 check
 
-wheel-check: .venv/installed-dev
-	scripts/check_wheel.sh
+wheel-check:
+	PYTHON=$(PYTHON) scripts/check_wheel.sh
 
 # It runs what results/glorot lacks, and then writes the figures and the tables of the page.
 reproduction: .venv/installed-dev

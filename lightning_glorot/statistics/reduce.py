@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.tensors import (
     in_full_precision,
     is_plain,
@@ -136,9 +137,11 @@ class SummaryBatch:
                 stacker.flush(self._receive)
 
     def _receive(self, keys: list[Hashable], stack: Tensor, purpose: Any) -> None:
-        if isinstance(purpose, _Options):
-            self._reduce(keys, stack.reshape(len(keys), -1), None, purpose)
-        else:
+        # A pass may still be followed, and its hooks would take a measure's calls for layers.
+        with torch_internals.hidden_from_modes():
+            if isinstance(purpose, _Options):
+                self._reduce(keys, stack.reshape(len(keys), -1), None, purpose)
+                return
             with plain_arithmetic(stack.device):
                 self._vectors.append((keys, purpose(stack).flatten().float()))
 
