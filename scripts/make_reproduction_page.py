@@ -14,8 +14,8 @@ def page() -> str:
     """The page as it is, with a new table after each marker such as ``<!-- table: side -->``."""
     saved = Saved(RESULTS)
     return re.sub(
-        r"(<!-- table: (\w+) -->\n)\n?(\|.*\n)*",
-        lambda match: f"{match[1]}\n{ON_THE_PAGE[match[2]](saved)}\n",
+        r"(<!-- table: (\w+) -->\n)\n*(\|.*\n)*\n*",
+        lambda match: f"{match[1]}\n{ON_THE_PAGE[match[2]](saved)}\n\n",
         PAGE.read_text("utf-8"),
     )
 

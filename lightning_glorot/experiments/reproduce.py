@@ -16,6 +16,7 @@ def reproduce(
     dry_run: bool = False,
     redraw: bool = False,
     only: str | None = None,
+    threads: int = 1,
 ) -> None:
     """Run a study and draw its figures. Run it again to resume.
 
@@ -30,6 +31,7 @@ def reproduce(
         dry_run: Only print the estimated cost.
         redraw: Write the table, the report and the figures from the saved results alone.
         only: Run only the trials that match these patterns, such as "Side/*;MNIST/Sigmoid".
+        threads: CPU threads for each run. More than one pays when fewer runs than cores remain.
     """
     study = one_of("study", study, ("glorot", "isometry", "chains"))
     folder = local_folder("out", out)
@@ -51,5 +53,5 @@ def reproduce(
         print(plan.cost(jobs), flush=True)
         if dry_run:
             return
-        plan.run(jobs, (slurm_options or {}) if slurm else None)
+        plan.run(jobs, (slurm_options or {}) if slurm else None, threads)
     print(report.write(folder))

@@ -144,13 +144,15 @@ def test_where_all_settings_are_at_chance_the_search_takes_the_middle_rate_on_ce
 def test_the_smoke_budget_after_a_kill(glorot, capsys):  # noqa: F811
     args = ["reproduce", "glorot", "--budget", "smoke", "--out", "study"]
     with subprocess.Popen(
-        [sys.executable, "-m", "lightning_glorot", *args], env=environment()
+        [sys.executable, "-m", "lightning_glorot", *args, "--threads=2"], env=environment()
     ) as first:
         wait_until(lambda: first.poll() is not None or len([*Path().glob("study/runs/*.json")]) > 3)
         first.kill()
     early = {path: path.stat().st_mtime_ns for path in Path().glob("study/runs/*.json")}
     glorot(*args)
     assert early and all(path.stat().st_mtime_ns == time for path, time in early.items())
+    devices = {json.loads(path.read_text())["device"] for path in early}
+    assert all(device.endswith("threads: 2)") or device.startswith("cuda") for device in devices)
     assert "Left out: Small-ImageNet" in capsys.readouterr().out
     statuses = {json.loads(path.read_text())["status"] for path in Path().glob("study/runs/*.json")}
     assert statuses == {"finished"}

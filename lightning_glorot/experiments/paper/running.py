@@ -60,7 +60,7 @@ class Plan:
             lines + [f"Left out: {name}; {why}." for name, why in self._left_out.items()]
         )
 
-    def run(self, jobs: int | None, slurm: Mapping[str, Any] | None) -> None:
+    def run(self, jobs: int | None, slurm: Mapping[str, Any] | None, threads: int = 1) -> None:
         """Each round runs what the results so far call for, the long runs first."""
         searches = {name: Search(t, self._budget, self._out) for name, t in self._trials.items()}
         tried: set[str] = set()  # A run that crashes waits for the study's next start.
@@ -75,7 +75,7 @@ class Plan:
             if not (waiting := [r for r in runs if not (r.name in tried or r.is_settled())]):
                 return
             print(f"Settings are chosen for {len(finals)} of {len(tuning)} trials.", flush=True)
-            complete(waiting, jobs, 1, slurm)
+            complete(waiting, jobs, threads, slurm)
             tried.update(run.name for run in waiting)
 
     def _write_index(self, tuning: dict[str, list[Run]], finals: dict[str, list[Run]]) -> None:
