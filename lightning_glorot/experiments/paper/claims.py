@@ -17,6 +17,7 @@ from lightning_glorot.experiments.paper.saved import Saved
 _TANH = "Shapeset/Tanh", "Shapeset/Tanh N"
 _SOFTSIGN = "Shapeset/Softsign", "Shapeset/Softsign N"
 _SIGMOID, _RATES = "Shapeset/Sigmoid", ("hessian", "variance")
+_ROWS_BUT_SIGMOID = [row for row in ROWS if row != "Sigmoid"]
 _NEAR_CHANCE = 80  # On Shapeset, always guessing the most frequent class errs 83.3%.
 
 
@@ -224,19 +225,17 @@ def _singular_values(results: _Results) -> Outcome:
     )
 
 
-def _above_the_paper(results: _Results, cells: Sequence[tuple[str, str, float]]) -> Outcome:
-    """Each cell is a data set, a row, and how many points above the paper's error ours may be."""
-    gaps = [results.error(f"{data}/{row}") - published(data, row) for data, row, _ in cells]
-    limits = [limit for *_, limit in cells]
-    return Outcome(
-        [gap <= limit for gap, limit in zip(gaps, limits, strict=True)],
-        f"Ours less the paper's: {_listed(gaps, '+.2f')} points. We allow "
-        f"{_listed(dict.fromkeys(limits), '+g')}",
-    )
+def _column(
+    data: str, limit: float, rows: Sequence[str] = _ROWS_BUT_SIGMOID
+) -> Callable[[_Results], Outcome]:
+    """``limit`` is how many points above the paper's errors ours may be."""
 
+    def test(results: _Results) -> Outcome:
+        gaps = [results.error(f"{data}/{row}") - published(data, row) for row in rows]
+        text = f"Ours less the paper's: {_listed(gaps, '+.2f')} points. We allow {limit:+g}"
+        return Outcome([gap <= limit for gap in gaps], text)
 
-def _column(data: str, limit: float) -> Callable[[_Results], Outcome]:
-    return partial(_above_the_paper, cells=[(data, r, limit) for r in ROWS if r != "Sigmoid"])
+    return test
 
 
 def _auto_beats_the_paper(results: _Results) -> Outcome:
@@ -301,9 +300,8 @@ _CLAIMS: dict[str, Callable[[_Results], Outcome]] = {
     "Table 1: the errors of softsign and tanh on MNIST": _column("MNIST", 0.5),
     "The same on CIFAR-10": _column("CIFAR-10", 2),
     "The same on Small-ImageNet": _column("Small-ImageNet", 2),
-    "The sigmoid's errors on MNIST and CIFAR-10": partial(
-        _above_the_paper, cells=[("MNIST", "Sigmoid", 1.5), ("CIFAR-10", "Sigmoid", 2)]
-    ),
+    "Table 1: the sigmoid's error on MNIST": _column("MNIST", 1.5, ["Sigmoid"]),
+    "Its error on CIFAR-10": _column("CIFAR-10", 2, ["Sigmoid"]),
     'Our own claim: `init="auto"` beats the sigmoid\'s row': _auto_beats_the_paper,
     "Figure 2: the top sigmoid layer drops to 0, and the others stay above ½": _top_layer_drops,
     "Figure 2: at depth 4 it escapes, after 2 million updates": _escapes,
