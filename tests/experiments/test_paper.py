@@ -211,6 +211,11 @@ def test_the_side_table_has_one_pixel_scaling_and_gives_the_spread_of_three_seed
         Plan("smoke", Path("study"), False, ["Sid"])
 
 
+def test_the_cost_of_one_run_is_not_shared_among_the_cores():
+    cost = Plan("laptop", Path("study"), False, ["*Sigmoid, depth 4"]).cost(8).splitlines()[0]
+    assert "1 run and 3,000,000 updates" in cost and cost.endswith("hours on one core like this.")
+
+
 def test_the_papers_budget_says_its_cost(glorot, capsys):  # noqa: F811
     glorot("reproduce", "glorot", "--budget=paper", "--dry-run")
     assert ",000,005 updates" in capsys.readouterr().out and not any(Path("figures").iterdir())

@@ -50,11 +50,13 @@ class Plan:
             weights = sum(map(prod, pairwise(widths)))
             runs, updates = runs + points + finals, updates + steps
             seconds += steps * (_SECONDS_BESIDES_THE_PRODUCTS + weights * per_weight)
-        hours, jobs = (seconds + 2 * runs) / 3600, jobs or cores()
+        hours, jobs = (seconds + 2 * runs) / 3600, min(jobs or cores(), runs)
         lines = [
-            f"The {self._name} budget: at least {runs:,} runs and {updates:,} updates. From the "
-            f"start, that is about {hours:,.2f} hours on one core like this, or "
-            f"{hours / jobs:,.2f} on {jobs}, and the SVM's time."
+            f"The {self._name} budget: at least {runs:,} run{'s' * (runs > 1)} and {updates:,} "
+            f"updates. From the start, that is about {hours:,.2f} hours on one core like this"
+            + f", or {hours / jobs:,.2f} on {jobs}" * (jobs > 1)
+            + ", and the SVM's time" * (f"{FINITE}/SVM" in self._wanted)
+            + "."
         ]
         return "\n".join(
             lines + [f"Left out: {name}; {why}." for name, why in self._left_out.items()]
