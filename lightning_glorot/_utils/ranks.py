@@ -1,10 +1,12 @@
 """Communication between ranks. Every rank must make these calls, whatever it has seen."""
 
+import atexit
 import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -19,17 +21,30 @@ Share = TypeVar("Share")
 Result = TypeVar("Result")
 
 _SECONDS_FOR_ROLL_CALL = 60
+_SECONDS_BEFORE_EXIT = 0.2
 
 
 def combine(share: Share, function: Callable[[list[Share]], Result]) -> Result:
     """Apply ``function``, which must not raise, to all ranks' shares; each rank gets the result."""
     if is_alone():
         return function([share])
+    _pause_before_exit()
     shares: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
     dist.gather_object(share, shares)
     result: list[Any] = [function(shares) if shares else None]
     dist.broadcast_object_list(result)
     return result[0]
+
+
+@cache
+def _pause_before_exit() -> None:
+    """Our last collective may come just before the program ends.
+
+    Gloo's threads take the GIL to free its tensors, and abort the process if Python is shutting
+    down by then. Nothing tells when they are done, and ``destroy_process_group`` does not wait for
+    them while a model holds the group.
+    """
+    atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
