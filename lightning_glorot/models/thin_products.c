@@ -2,7 +2,10 @@
 
    A BLAS library first copies the large matrix into a layout of its own, which takes as long as the
    arithmetic when the batch is this small. These loops read it once, in order, and ask the cache for
-   its next rows ahead of time. Each value is summed in the same order on any number of threads. */
+   its next rows ahead of time. Each value is summed in the same order on any number of threads.
+
+   A thread has the same rows of the large matrix in every product, so they stay in its cache. On
+   cores that share no cache, moving them costs more than the second core gains. */
 
 #include <omp.h>
 
@@ -10,6 +13,7 @@
 #define TALL 5    /* A tile has 5 x 2 sums, which fill the 16 registers along with their operands. */
 #define WIDE 2
 #define BLOCK 20  /* The rows of the large matrix that are used up while they are in the cache. */
+#define STRIPS 2  /* For each thread. With more, threads wait less but read shorter pieces of a row. */
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int mask __attribute__((vector_size(4 * LANES)));
@@ -18,6 +22,18 @@ typedef int mask __attribute__((vector_size(4 * LANES)));
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (long i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
+
+typedef struct { long first, end; } range;
+
+/* One of `parts` even shares of `size`, which begin at multiples of `unit`. */
+INLINE range share(long size, long unit, long part, long parts) {
+    long units = (size + unit - 1) / unit;
+    return (range){units * part / parts * unit, MIN(size, units * (part + 1) / parts * unit)};
+}
+
+INLINE range own(long rows) {
+    return share(rows, BLOCK, omp_get_thread_num(), omp_get_num_threads());
+}
 
 /* A row's last vector overlaps the one before it, so the lanes that were counted become 0. */
 INLINE vector without_first(int lanes, vector v) {
@@ -34,8 +50,8 @@ INLINE vector totals(vector a, vector b) {
 /* out [examples, rows] = x [examples, columns] * weight [rows, columns]^T + bias [rows] */
 void linear(float *out, const float *x, const float *weight, const float *bias, long examples,
             long rows, long columns, long threads) {
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (long block = 0; block < rows; block += BLOCK) {
+#pragma omp parallel num_threads(threads)
+    for (long block = own(rows).first, end = own(rows).end; block < end; block += BLOCK) {
         const float *ahead = weight + (block + BLOCK) * columns;
         for (long example = 0; example < examples; example += TALL)
             for (long row = block; row < MIN(rows, block + BLOCK); row += WIDE, ahead += columns) {
@@ -76,17 +92,28 @@ INLINE void add_tile(float *out, float a[][TALL], const float *b, const float *f
 }
 
 /* out [rows, columns] += scale * a [rows, depth] * b [depth, columns], value by value times any
-   factors [rows, columns]. Only a has strides. Each thread takes a range of the columns. */
+   factors [rows, columns]. Only a has strides.
+
+   The large matrix is out in an update, and b in a backward pass. There all threads add to the same
+   values, so they pass each strip of columns on to the next thread, which keeps the order. */
 void add_product(float *out, const float *a, const float *b, const float *factors, float scale,
                  long row_stride, long depth_stride, long rows, long depth, long columns,
                  long threads) {
-    const long width = WIDE * LANES, tiles = columns / width;
-#pragma omp parallel num_threads(MIN(threads, tiles))
-    {
-        long thread = omp_get_thread_num(), team = omp_get_num_threads();
-        long first = tiles * thread / team * width, end = tiles * (thread + 1) / team * width;
-        for (long block = 0; block < depth; block += BLOCK)
-            for (long row = 0; row < rows; row += TALL) {
+    const long width = WIDE * LANES, tiled = columns / width * width;
+    const int is_update = rows > depth;
+    const long delay = !is_update && threads > 1, strips = delay ? STRIPS * threads : 1;
+#pragma omp parallel num_threads(threads)
+    for (long turn = 0; turn < strips + delay * (threads - 1); turn++) {
+        if (turn) {
+#pragma omp barrier
+        }
+        long strip = turn - delay * omp_get_thread_num();
+        if (strip < 0 || strip >= strips) continue;
+        range across = share(tiled, width, strip, strips);
+        range down = is_update ? own(rows) : (range){0, rows};
+        range deep = is_update ? (range){0, depth} : own(depth);
+        for (long block = deep.first; block < deep.end; block += BLOCK)
+            for (long row = down.first; row < down.end; row += TALL) {
                 /* A tile that sticks out adds zeros to the last row. */
                 long row_starts[TALL], part = MIN(BLOCK, depth - block);
                 float scaled[BLOCK][TALL];
@@ -96,20 +123,18 @@ void add_product(float *out, const float *a, const float *b, const float *factor
                     for (long d = 0; d < part; d++)
                         scaled[d][i] = row + i < rows ? scale * values[d * depth_stride] : 0;
                 }
-                /* The large matrix is out in an update, and b in a backward pass. */
                 const float *b_part = b + block * columns;
-                int is_update = rows > depth;
                 const float *ahead = is_update ? out + (row + TALL) * columns
                                                : b_part + (BLOCK + 2 * row) * columns;
-                for (long k = first; k < end; k += width) {
+                for (long k = across.first; k < across.end; k += width) {
                     UNROLLED(i, TALL) __builtin_prefetch(ahead + i * columns + k, 0, 2);
                     if (!is_update)
                         UNROLLED(i, TALL) __builtin_prefetch(ahead + (TALL + i) * columns + k, 0, 2);
                     add_tile(out, scaled, b_part, factors, row_starts, part, columns, k, 0);
                 }
-                if (thread == team - 1 && end < columns)
+                if (strip == strips - 1 && tiled < columns)
                     add_tile(out, scaled, b_part, factors, row_starts, part, columns,
-                             columns - width, end + width - columns);
+                             columns - width, tiled + width - columns);
             }
     }
 }
