@@ -46,13 +46,14 @@ def test_the_three_products_match_float64_and_stay_inside_their_tensors(
     assert all(is_intact() for is_intact in fences)
 
 
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize(("rows", "columns"), [(301, 509), (4001, 37), (9, 15001)])
+def test_the_number_of_threads_changes_no_bit(rows, columns):
     def results(threads):
         torch.set_num_threads(threads)
         torch.manual_seed(0)
-        x, g, weight = torch.randn(10, 509), torch.randn(10, 301), torch.randn(301, 509)
+        x, g, weight = torch.randn(10, columns), torch.randn(10, rows), torch.randn(rows, columns)
         y, of_x = torch.empty_like(g), torch.zeros_like(x)
-        bind_linear(y, x, weight, torch.ones(301))()
+        bind_linear(y, x, weight, torch.ones(rows))()
         bind_add_product(of_x, g, weight)()
         bind_add_product(weight, g.T, x)()
         return y, of_x, weight
