@@ -121,11 +121,13 @@ def _top_layer_drops(results: _Results) -> Outcome:
 
 def _escapes(results: _Results) -> Outcome:
     steps, means = results.over_time(ESCAPE, "activation_mean")
-    low, error = steps[means[:, -1] < 0.05], results.error(ESCAPE)
+    top, errors = means[:, -1], results.recorded(ESCAPE, "test_error")
+    first = next((step for step, error in errors if 100 * error < _NEAR_CHANCE), 0)
+    when = f"first under {_NEAR_CHANCE}% at {first:,} updates" if first else "always near chance"
     return Outcome(
-        [error < _NEAR_CHANCE],
-        f"The top layer's mean is last under 0.05 at {low.max(initial=0):,} updates. After "
-        f"{steps[-1]:,} it is {means[-1, -1]:.2f}, and the test error is {error:.1f}%",
+        [first > 0, 1_000_000 <= first <= 4_000_000, top[-1] >= 0.05],
+        f"The test error is {when}, and {results.error(ESCAPE):.1f}% after {steps[-1]:,}. The top "
+        f"layer's mean falls to {top.min():.3f}, and ends at {top[-1]:.3f}",
     )
 
 
