@@ -114,6 +114,8 @@ def errors(saved: Saved, groups: Sequence[str]) -> Figure:
                 steps, error = np.array(curve).T
                 axis.plot(10 * steps, 100 * error, label=trial.partition("/")[2])
         title = f"Shapeset, width {saved.budget['side_width']}" if group == SIDE else group
+        if group == "Shapeset":  # The four-layer sigmoid may run far longer than the others.
+            axis.set_xscale("log")
         if group == "MNIST":  # Its errors run from 90% down to under 2%.
             axis.set_yscale("log")
             axis.yaxis.set_major_formatter("{x:g}")
