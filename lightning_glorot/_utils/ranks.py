@@ -28,7 +28,7 @@ def combine(share: Share, function: Callable[[list[Share]], Result]) -> Result:
     """Apply ``function``, which must not raise, to all ranks' shares; each rank gets the result."""
     if is_alone():
         return function([share])
-    _pause_before_exit()
+    _register_pause_at_exit()
     shares: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
     dist.gather_object(share, shares)
     result: list[Any] = [function(shares) if shares else None]
@@ -37,7 +37,7 @@ def combine(share: Share, function: Callable[[list[Share]], Result]) -> Result:
 
 
 @cache
-def _pause_before_exit() -> None:
+def _register_pause_at_exit() -> None:
     """Our last collective may come just before the program ends.
 
     Gloo's threads take the GIL to free its tensors, and abort the process if Python is shutting

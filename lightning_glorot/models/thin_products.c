@@ -31,7 +31,7 @@ INLINE range share(long size, long unit, long part, long parts) {
     return (range){units * part / parts * unit, MIN(size, units * (part + 1) / parts * unit)};
 }
 
-INLINE range own(long rows) {
+INLINE range own_rows(long rows) {
     return share(rows, BLOCK, omp_get_thread_num(), omp_get_num_threads());
 }
 
@@ -51,7 +51,7 @@ INLINE vector totals(vector a, vector b) {
 void linear(float *out, const float *x, const float *weight, const float *bias, long examples,
             long rows, long columns, long threads) {
 #pragma omp parallel num_threads(threads)
-    for (long block = own(rows).first, end = own(rows).end; block < end; block += BLOCK) {
+    for (long block = own_rows(rows).first, end = own_rows(rows).end; block < end; block += BLOCK) {
         const float *ahead = weight + (block + BLOCK) * columns;
         for (long example = 0; example < examples; example += TALL)
             for (long row = block; row < MIN(rows, block + BLOCK); row += WIDE, ahead += columns) {
@@ -94,13 +94,15 @@ INLINE void add_tile(float *out, float a[][TALL], const float *b, const float *f
 /* out [rows, columns] += scale * a [rows, depth] * b [depth, columns], value by value times any
    factors [rows, columns]. Only a has strides.
 
-   The large matrix is out in an update, and b in a backward pass. There all threads add to the same
-   values, so they pass each strip of columns on to the next thread, which keeps the order. */
+   The large matrix is out in an update, and b in a backward pass. In a backward pass all threads
+   add to the same values of out. To keep the order of the sums, they take turns at each strip of
+   its columns, each thread one turn behind the thread before it. */
 void add_product(float *out, const float *a, const float *b, const float *factors, float scale,
                  long row_stride, long depth_stride, long rows, long depth, long columns,
                  long threads) {
     const long width = WIDE * LANES, tiled = columns / width * width;
     const int is_update = rows > depth;
+    /* The turns by which each thread trails the one before it: 1, or 0 if none need wait. */
     const long delay = !is_update && threads > 1, strips = delay ? STRIPS * threads : 1;
 #pragma omp parallel num_threads(threads)
     for (long turn = 0; turn < strips + delay * (threads - 1); turn++) {
@@ -110,8 +112,8 @@ void add_product(float *out, const float *a, const float *b, const float *factor
         long strip = turn - delay * omp_get_thread_num();
         if (strip < 0 || strip >= strips) continue;
         range across = share(tiled, width, strip, strips);
-        range down = is_update ? own(rows) : (range){0, rows};
-        range deep = is_update ? (range){0, depth} : own(depth);
+        range down = is_update ? own_rows(rows) : (range){0, rows};
+        range deep = is_update ? (range){0, depth} : own_rows(depth);
         for (long block = deep.first; block < deep.end; block += BLOCK)
             for (long row = down.first; row < down.end; row += TALL) {
                 /* A tile that sticks out adds zeros to the last row. */

@@ -120,6 +120,7 @@ def _top_layer_drops(results: _Results) -> Outcome:
 
 
 def _escapes(results: _Results) -> Outcome:
+    """It learns, it starts within a factor of 2 of the paper's time, and its top layer leaves 0."""
     steps, means = results.over_time(ESCAPE, "activation_mean")
     top, errors = means[:, -1], results.recorded(ESCAPE, "test_error")
     first = next((step for step, error in errors if 100 * error < _NEAR_CHANCE), 0)
