@@ -1,11 +1,14 @@
 """What all our DataModules share."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import Tensor
 from typing_extensions import override
 
@@ -14,8 +17,9 @@ from lightning_glorot._utils.errors import InputError, check_version, one_of, wh
 from lightning_glorot.callbacks.both_lightnings import LightningDataModule
 from lightning_glorot.datamodules.examples import Batch, LabelledImages, PixelScale, ShapesetStream
 from lightning_glorot.datamodules.loaders import EndlessLoader, EpochLoader, EvaluationLoader
+from lightning_glorot.datamodules.preparation import Preparation, check_compatible, data_state
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _PROBE_EXAMPLES, _PROBE_VALUES = 300, 1_000_000
 
 
@@ -24,6 +28,7 @@ class Splits(NamedTuple):
     validation: LabelledImages
     test: LabelledImages
     class_names: tuple[str, ...]
+    preparation: Preparation  # The part that only the subclass knows.
 
 
 class BaseDataModule(LightningDataModule):
@@ -53,14 +58,16 @@ class BaseDataModule(LightningDataModule):
         self.num_workers = whole_number("num_workers", num_workers, 0)
         self.split_seed = whole_number("split_seed", split_seed, 0, 2**63)
         self.pixels = one_of("pixels", pixels, ("unit", "centered", "standardized"))
-        self._restored_batches = 0
+        self._restored_batches, self._has_seen_checkpoint = 0, False
+        self._stored = Preparation()
 
-    def _load(self) -> Splits:
+    def _load(self, stored: Preparation) -> Splits:
+        """Make the splits, with what a checkpoint has stored in place of what the data give."""
         raise NotImplementedError
 
     @cached_property
     def _splits(self) -> Splits:
-        return self._load()
+        return self._load(self._stored)
 
     @property
     def input_size(self) -> int:
@@ -85,31 +92,68 @@ class BaseDataModule(LightningDataModule):
 
     @override
     def setup(self, stage: str | None = None) -> None:
-        self._restored_batches = 0  # Lightning restores a checkpoint after this.
+        # Lightning restores a checkpoint after this.
+        self._restored_batches, self._has_seen_checkpoint = 0, False
         _ = self._splits
 
     @override
     def train_dataloader(self) -> EndlessLoader:
-        train = self._splits.train
+        train = self._splits_for_trainer().train
         loader = EpochLoader if isinstance(train, LabelledImages) else EndlessLoader
         return loader(train, *self._loading(), self.seed, self._batches_consumed)
 
     @override
     def val_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self._splits.validation)
+        return self._evaluation_loader(self._splits_for_trainer().validation)
 
     @override
     def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self._splits.test)
+        return self._evaluation_loader(self._splits_for_trainer().test)
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "batches": self._batches_consumed() or 0}
+        batches = self._batches_consumed() or 0
+        return {"version": STATE_VERSION, "batches": batches, "preparation": self._preparation()}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Prepare the data as they were for this state, or raise an error that names why not."""
         check_version("DataModule's state", state_dict.get("version"), STATE_VERSION)
-        self._restored_batches = state_dict["batches"]
+        # Version 1 recorded nothing, and its splits were always stratified.
+        stored, current = state_dict.get("preparation", Preparation(cuts=None)), self._preparation()
+        check_compatible(current, stored)
+        if {**current, **stored} != current or self._stored not in ({}, stored):
+            self._splits = self._load(stored)
+        self._stored = stored
+        self._restored_batches, self._has_seen_checkpoint = state_dict["batches"], True
+
+    def _preparation(self) -> Preparation:
+        own, images = self._splits.preparation, self._splits.validation
+        channels, *size = images.images.shape[1:]
+        shape = {"input_size": self.input_size, "image_size": tuple(size), "channels": channels}
+        return {
+            "cuts": None,
+            **own,
+            "settings": {**shape, "pixels": self.pixels, **own["settings"]},
+            "class_names": list(self.class_names),
+            "statistics": images.scale.statistics(),
+        }
+
+    def _splits_for_trainer(self) -> Splits:
+        """Lightning passes over a state that a DataModule of another class has saved."""
+        path = self.trainer and self.trainer.ckpt_path
+        if path and not self._has_seen_checkpoint:
+            checkpoint = {}
+            # Lightning also loads sharded folders and arbitrary objects, which we leave alone.
+            with (
+                suppress(OSError, RuntimeError, UnpicklingError),
+                get_filesystem(path).open(str(path), "rb") as file,
+            ):
+                checkpoint = torch.load(file, "meta", weights_only=True)
+            if state := data_state(checkpoint):
+                self.load_state_dict(state)
+            self._has_seen_checkpoint = True
+        return self._splits
 
     def _batches_consumed(self) -> int | None:
         if self.trainer is None:
@@ -129,10 +173,12 @@ class BaseDataModule(LightningDataModule):
             )
         return EvaluationLoader(dataset, *self._loading())
 
-    def _scale(self, images: Tensor) -> PixelScale:
+    def _scale(self, images: Tensor, stored: Preparation) -> PixelScale:
         """The scale for all splits, given training images."""
         if self.pixels != "standardized":
             return PixelScale(127.5, 127.5) if self.pixels == "centered" else PixelScale()
+        if statistics := stored.get("statistics"):
+            return PixelScale(*torch.tensor(statistics, dtype=torch.float32)[..., None, None])
         levels = torch.arange(256, dtype=torch.float64)
         counts = torch.zeros(images.shape[1], 256, dtype=torch.float64)
         for block in images.split(1024):

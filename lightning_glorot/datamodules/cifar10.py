@@ -17,6 +17,8 @@ class CIFAR10DataModule(ImageDataModule):
         (32, 32)
     """
 
+    _is_published = True
+
     def __init__(
         self,
         source: str | Path | None = None,

@@ -24,6 +24,10 @@ class PixelScale:
     def __call__(self, images: Tensor) -> Tensor:
         return images.float().sub_(self.shift).div_(self.divisor)
 
+    def statistics(self) -> list[list[float]]:
+        """The shifts and the divisors, if they were measured for each channel."""
+        return [x.flatten().tolist() for x in (self.shift, self.divisor) if isinstance(x, Tensor)]
+
 
 class LabelledImages(Dataset[Batch]):
     """Images in memory, uint8 ``[n, channels, height, width]``, with int64 labels ``[n]``."""

@@ -2,10 +2,12 @@
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
@@ -13,9 +15,10 @@ from lightning_glorot._utils.errors import InputError, number_between, whole_num
 from lightning_glorot._utils.text import printable, some
 from lightning_glorot.datamodules.base import BaseDataModule, Splits
 from lightning_glorot.datamodules.examples import LabelledImages
+from lightning_glorot.datamodules.preparation import Preparation, mismatch
 
 if TYPE_CHECKING:
-    from lightning_glorot.datamodules.files.building import Decoded
+    from lightning_glorot.datamodules.files.building import Decoded, Split
     from lightning_glorot.datamodules.files.source import Source
 
 
@@ -31,8 +34,11 @@ class ImageDataModule(BaseDataModule):
         image_column: Needed only where several columns hold images.
         label_column: Needed only where several could be the label.
         config_name: Needed only for a data set with several configs.
-        held_out: The share of the training images that goes to each split that is missing.
+        held_out: The share of the training images that goes to each split that is missing. Each
+            image is placed by its own content, so the share is not exact.
         skip_unreadable: Leave out files that cannot be decoded, and list them in ``unreadable``.
+        allow_similar_labels: Take labels such as "a" and "A" for different classes. By default,
+            labels that differ only in letter case or spaces are refused as a likely mistake.
 
     Example:
         >>> from PIL import Image
@@ -45,6 +51,8 @@ class ImageDataModule(BaseDataModule):
         >>> data.class_names, next(iter(data.train_dataloader()))[0].shape
         (('navy', 'olive'), torch.Size([10, 3, 16, 16]))
     """
+
+    _is_published = False  # Such a set never changes, so its splits can be stratified.
 
     def __init__(
         self,
@@ -62,6 +70,7 @@ class ImageDataModule(BaseDataModule):
         config_name: str | None = None,
         held_out: float = 0.1,
         skip_unreadable: bool = False,
+        allow_similar_labels: bool = False,
     ) -> None:
         super().__init__(batch_size, seed, num_workers, split_seed=split_seed, pixels=pixels)
         if not isinstance(source, str | Path):
@@ -74,7 +83,7 @@ class ImageDataModule(BaseDataModule):
         self.image_column, self.label_column = image_column, label_column
         self.config_name = config_name
         self.held_out = number_between("held_out", held_out, 0, 0.5)
-        self.skip_unreadable = skip_unreadable
+        self.skip_unreadable, self.allow_similar_labels = skip_unreadable, allow_similar_labels
         self._unreadable: tuple[str, ...] = ()
 
     @property
@@ -92,49 +101,103 @@ class ImageDataModule(BaseDataModule):
         return source, "all"
 
     @override
-    def _load(self) -> Splits:
+    def _load(self, stored: Preparation) -> Splits:
+        decoded, skipped = self._decode()
+        self._check(decoded)
+        names = stored.get("class_names", decoded["class_names"])
+        splits, preparation = self._complete(self._renumbered(decoded, names), stored)
+        preparation["settings"] |= {
+            "image_column": self.image_column,
+            "label_column": self.label_column,
+            "config_name": self.config_name,
+        }
+        for mode, white in decoded.get("whites", {}).items():
+            preparation["settings"][f"white in 32-bit images of mode {mode} at"] = white
+        scale = self._scale(splits["train"]["images"], stored)
+        train, validation, test = (
+            LabelledImages(splits[name]["images"], splits[name]["labels"], scale)
+            for name in ("train", "validation", "test")
+        )
+        counts = _counts(splits["train"], names)
+        if untrained := [name for name, count in counts.items() if not count]:
+            message = f"Every image of these classes is held out from training: {some(untrained)}"
+            warnings.warn(f"{message}. Add more, or change split_seed.", stacklevel=1)
+        rank_zero_info(f"lightning-glorot: {self._summary(decoded, splits, counts, skipped)}")
+        return Splits(train, validation, test, tuple(names), preparation)
+
+    def _decode(self) -> tuple["Decoded", Sequence[Path]]:
+        """The source's own splits, and the files that it does not read."""
         # Imported late, with Pillow and datasets behind them, to keep our own import quick.
-        from lightning_glorot.datamodules.files import building, cache, locating, splitting
+        from lightning_glorot.datamodules.files import building, cache, locating
 
         location = locating.locate(self.source)
         columns = self.image_column, self.label_column
         source, choice = self._narrowed(locating.open_source(location, *columns, self.config_name))
         options = building.Options(self.image_size, self.channels, self.skip_unreadable)
         recipe = f"{location} {columns} {choice} {options}{self.config_name or ''}"
-        decoded = cache.cached(recipe, source, lambda: building.build(source, options))
-        self._check(decoded)
+        # Version 1 has no keys and no linked files. A published set on the Hub needs neither.
+        oldest = 1 if self._is_published and isinstance(location, str) else cache.VERSION
+        decoded = cache.cached(recipe, source, lambda: building.build(source, options), oldest)
+        return decoded, source.skipped
 
-        splits = dict(decoded["splits"])
-        size = max(1, round(self.held_out * len(splits["train"]["labels"])))
-        for name in ("test", "validation"):
-            if name not in splits:
-                splits["train"], splits[name] = splitting.hold_out(
-                    splits["train"], size, self.split_seed
-                )
-            if not len(splits[name]["labels"]):
-                raise InputError(
-                    f"{self.source} has too few images a class to spare a {name} split."
-                )
-        scale = self._scale(splits["train"]["images"])
-        train, validation, test = (
-            LabelledImages(splits[name]["images"], splits[name]["labels"], scale)
-            for name in ("train", "validation", "test")
-        )
-        found = Splits(train, validation, test, tuple(decoded["class_names"]))
-        rank_zero_info(f"lightning-glorot: {self._summary(decoded, splits, source.skipped)}")
-        return found
+    def _renumbered(self, decoded: "Decoded", names: list[str]) -> dict[str, "Split"]:
+        """The splits, with labels in the order of ``names``."""
+        if set(names) != set(decoded["class_names"]):
+            raise mismatch(f"the classes {some(decoded['class_names'])}, not {some(names)}")
+        index = {name: label for label, name in enumerate(names)}
+        labels = torch.tensor([index[name] for name in decoded["class_names"]])
+        return {
+            name: {**split, "labels": labels[split["labels"]]}
+            for name, split in decoded["splits"].items()
+        }
 
-    def _summary(self, decoded: "Decoded", splits: dict[str, Any], skipped: Sequence[Path]) -> str:
-        names, sizes = decoded["class_names"], []
+    def _complete(
+        self, splits: dict[str, "Split"], stored: Preparation
+    ) -> tuple[dict[str, "Split"], Preparation]:
+        """Hold the missing splits out of train, and say how."""
+        from lightning_glorot.datamodules.files import splitting
+
+        pool, missing = splits["train"], [s for s in ("test", "validation") if s not in splits]
+        if not missing:
+            return splits, Preparation(settings={}, cuts={})
+        how = Preparation(settings={"split_seed": self.split_seed, "held_out": self.held_out})
+        cuts = stored.get("cuts", None if self._is_published or "keys" not in pool else {})
+        if cuts is None:
+            how["pool"] = splitting.checksum(pool, missing)
+            if stored.get("pool", how["pool"]) != how["pool"]:
+                raise mismatch("other images or labels to draw the splits from")
+            drawn = splitting.stratified(pool, missing, self.held_out, self.split_seed)
+        elif stored and (trained_on := [name for name in missing if name not in cuts]):
+            raise mismatch(f"no {trained_on[0]} split of their own any more")
+        elif "keys" not in pool:
+            raise InputError(
+                f"The cache of {self.source} is too old for this checkpoint. Go online."
+            )
+        else:
+            drawn, how["cuts"] = splitting.by_image(
+                pool, missing, self.held_out, self.split_seed, cuts
+            )
+        if empty := [name for name, split in drawn.items() if not len(split["labels"])]:
+            raise InputError(
+                f"{self.source} has too few images to fill a {empty[0]} split. Copies of an image "
+                "count once. Add images, or give the source train, val and test folders."
+            )
+        return splits | drawn, how
+
+    def _summary(
+        self,
+        decoded: "Decoded",
+        splits: dict[str, "Split"],
+        counts: dict[str, int],
+        skipped: Sequence[Path],
+    ) -> str:
+        sizes = []
         for name in ("train", "validation", "test"):
             origin = "" if name in decoded["splits"] else " (held out from train)"
             sizes.append(f"{len(splits[name]['labels']):,} {name}{origin}")
-        counts = splits["train"]["labels"].bincount(minlength=len(names)).tolist()
-        classes = some(
-            [f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)], 10
-        )
+        classes = some([f"{name} ({count:,})" for name, count in counts.items()], 10)
         text = (
-            f"In {printable(str(self.source))}, found {len(names):,} classes: {classes}. "
+            f"In {printable(str(self.source))}, found {len(counts):,} classes: {classes}. "
             f"Images: {', '.join(sizes)}."
         )
         if skipped:
@@ -148,9 +211,22 @@ class ImageDataModule(BaseDataModule):
             warnings.warn(f"Skipped {count:,} unreadable images: {which}.", stacklevel=1)
         if decoded["unlabelled"]:
             warnings.warn(f"Skipped {decoded['unlabelled']:,} images with no label.", stacklevel=1)
-        names = decoded["class_names"]
-        counts = decoded["splits"]["train"]["labels"].bincount(minlength=len(names)).tolist()
-        self._check_classes(dict(zip(names, counts, strict=True)))
+        if not self.allow_similar_labels:
+            self._check_spelling(decoded["class_names"])
+        self._check_classes(_counts(decoded["splits"]["train"], decoded["class_names"]))
+
+    def _check_spelling(self, names: Sequence[str]) -> None:
+        from lightning_glorot.datamodules.files.source import folded
+
+        spellings = defaultdict(list)
+        for name in names:
+            spellings[folded(name)].append(repr(name))
+        if similar := [" and ".join(group) for group in spellings.values() if len(group) > 1]:
+            raise InputError(
+                f"In {self.source}, these labels differ only in letter case or spaces: "
+                f"{some(similar)}. Spell each class one way, or set allow_similar_labels=True if "
+                "they are different classes."
+            )
 
     def _check_classes(self, counts: dict[str, int]) -> None:
         if empty := [name for name, count in counts.items() if not count]:
@@ -165,6 +241,10 @@ def default_source(folder: str, hub_id: str) -> str | Path:
     root = os.environ.get("GLOROT_DATA_DIR")
     local = Path(root, folder).expanduser() if root else None
     return local if local and local.exists() else hub_id
+
+
+def _counts(split: "Split", names: Sequence[str]) -> dict[str, int]:
+    return dict(zip(names, split["labels"].bincount(minlength=len(names)).tolist(), strict=True))
 
 
 def _height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:

@@ -17,6 +17,8 @@ class MNISTDataModule(ImageDataModule):
         (28, 28)
     """
 
+    _is_published = True
+
     def __init__(
         self,
         source: str | Path | None = None,

@@ -8,6 +8,7 @@ from typing_extensions import override
 from lightning_glorot._utils.errors import whole_number
 from lightning_glorot.datamodules.base import BaseDataModule, Splits
 from lightning_glorot.datamodules.examples import LabelledImages, ShapesetStream
+from lightning_glorot.datamodules.preparation import Preparation
 from lightning_glorot.datamodules.shapes import CLASS_NAMES, SIDE, shapeset
 
 # The three splits have indices of their own, so they cannot meet even under one key.
@@ -48,10 +49,12 @@ class ShapesetDataModule(BaseDataModule):
         self.train_size = train_size
 
     @override
-    def _load(self) -> Splits:
+    def _load(self, stored: Preparation) -> Splits:
         sample = self._generate(_TRAIN, self.train_size or 1)
         is_measured = self.pixels == "standardized" and not self.train_size
-        scale = self._scale((self._generate(_TRAIN, _HELD_OUT) if is_measured else sample)[0])
+        scale = self._scale(
+            (self._generate(_TRAIN, _HELD_OUT) if is_measured else sample)[0], stored
+        )
         return Splits(
             LabelledImages(*sample, scale)
             if self.train_size
@@ -59,6 +62,7 @@ class ShapesetDataModule(BaseDataModule):
             LabelledImages(*self._generate(_VALIDATION, _HELD_OUT), scale),
             LabelledImages(*self._generate(_TEST, _HELD_OUT), scale),
             CLASS_NAMES,
+            Preparation(settings={"split_seed": self.split_seed}),
         )
 
     def _generate(self, first: int, size: int) -> tuple[Tensor, Tensor]:

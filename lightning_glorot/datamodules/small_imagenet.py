@@ -30,6 +30,8 @@ class SmallImageNetDataModule(ImageDataModule):
         11000
     """
 
+    _is_published = True
+
     def __init__(
         self,
         source: str | Path | None = None,

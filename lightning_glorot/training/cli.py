@@ -20,6 +20,7 @@ from lightning_glorot._utils.errors import InputError
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.monitor import MonitorCallback
 from lightning_glorot.datamodules.base import BaseDataModule
+from lightning_glorot.datamodules.preparation import data_state
 from lightning_glorot.training.arguments import Parser, readable
 
 CONFIG_VERSION = 1
@@ -32,6 +33,7 @@ class TrainingCLI(LightningCLI):
 
     def __init__(self, args: list[str], **options: Any) -> None:
         _allow_numpy_in_checkpoints()
+        self._data_state: dict[str, Any] | None = None
         header = [
             f"lightning.pytorch=={lightning.__version__}",
             f"lightning-glorot config version {CONFIG_VERSION}",
@@ -72,7 +74,9 @@ class TrainingCLI(LightningCLI):
         settings = self.config[self.config.subcommand]
         path = settings.get("ckpt_path")
         if path and "://" not in str(path) and str(path) not in ("best", "last", "hpc"):
-            _check_checkpoint(Path(path), _model_arguments(settings))
+            checkpoint = _read_checkpoint(Path(path))
+            _report_overridden(checkpoint.get("hyper_parameters", {}), _model_arguments(settings))
+            self._data_state = data_state(checkpoint)
 
     @override
     def instantiate_classes(self) -> None:
@@ -84,6 +88,9 @@ class TrainingCLI(LightningCLI):
             settings.data = None  # Our default must not push the model's own data aside.
         given = _model_arguments(settings)
         super().instantiate_classes()
+        # Lightning would do this only after the checks of size, and never for diagnose or find-lr.
+        if self._data_state and isinstance(self.datamodule, BaseDataModule):
+            self.datamodule.load_state_dict(self._data_state)
         for name in _FROM_DATA:
             actual = getattr(self.datamodule, name, None)
             if actual is not None and given.get(name) not in (None, actual):
@@ -160,13 +167,16 @@ def _limits(settings: Any, endless: bool) -> dict[str, Any]:
     return limits
 
 
-def _check_checkpoint(path: Path, given: dict[str, Any]) -> None:
-    """Lightning lets a checkpoint override --model.* in silence."""
+def _read_checkpoint(path: Path) -> dict[str, Any]:
     try:
-        stored = torch.load(path, "cpu", weights_only=True).get("hyper_parameters", {})
+        return {**torch.load(path, "cpu", weights_only=True)}
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot load the checkpoint {path}: {reason}") from error
+
+
+def _report_overridden(stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """Lightning lets a checkpoint override --model.* in silence."""
     overridden = [
         f"{name}={stored[name]!r}"
         for name, value in given.items()

@@ -263,6 +263,17 @@ def test_a_checkpoint_for_other_data_is_refused(glorot):
         glorot("test", "--ckpt_path", FINAL)
 
 
+@pytest.mark.parametrize("command", ["fit", "validate", "test", "diagnose", "find-lr"])
+def test_each_command_names_how_the_data_differ_from_the_checkpoints(glorot, command, capsys):
+    checkpoint = FIXTURES / "images_v2/final.ckpt"
+    write_folder("set", ["cat", "dog", "emu"])
+    data = ["--data=ImageDataModule", "--data.source=set", "--data.pixels=centered"]
+    with pytest.raises(SystemExit) as stopped:
+        glorot(command, *data, "--ckpt_path", checkpoint)
+    message = f"{stopped.value.code} {capsys.readouterr().err}"
+    assert "pixels 'centered', not 'unit'; new classes: emu" in message
+
+
 def test_the_demo(glorot, capsys):
     glorot("demo", "--steps=150", "--out=my logs")
     printed = capsys.readouterr().out

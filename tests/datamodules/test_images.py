@@ -16,24 +16,15 @@ from tests.helpers import free_port, python, real_data
 from tests.image_files import contents, picture, sizes, write_folder, write_parquet
 
 
-def test_a_folder_of_classes_is_split_in_proportion_and_by_split_seed():
+def test_a_folder_of_classes_is_served_whole():
     root = write_folder("set", ["b10"], each=60)
     write_folder(root, ["b9"], each=20, first=500)
     data = ImageDataModule(root)
     splits = contents(data)
     assert (data.class_names, data.input_size, data.num_classes) == (("b9", "b10"), 144, 2)
-    assert [np.bincount([y for y, _ in split]).tolist() for split in splits] == [
-        [16, 48],
-        [2, 6],
-        [2, 6],
-    ]
+    assert np.bincount([y for split in splits for y, _ in split]).tolist() == [20, 60]
     assert len({row for split in splits for row in split}) == 80
     assert (0, np.asarray(picture(500)).transpose(2, 0, 1).tobytes()) in sum(splits, [])  # noqa: RUF017
-    assert (
-        contents(ImageDataModule(root, seed=5))
-        == splits
-        != contents(ImageDataModule(root, split_seed=5))
-    )
 
 
 def test_names_and_litter_do_not_matter():
@@ -99,7 +90,7 @@ def test_split_folders_with_an_unlabelled_test_split(name):
     write_folder(f"set/{name}", ["dog"], each=3, first=1000)
     write_folder("set", ["test"], each=5)
     data = ImageDataModule("set")
-    assert sizes(data) == [36, 3, 4] and data.probe_batch()[1].tolist() == [1, 1, 1]
+    assert sizes(data) == [37, 3, 3] and data.probe_batch()[1].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -126,8 +117,9 @@ def test_a_placeholder_label_marks_a_test_split_as_unlabelled():
     images = [picture(n) for n in range(20)]
     write_parquet("tables/train.parquet", images, label=[0, 1] * 10)
     write_parquet("tables/test.parquet", images[:5], label=[-1] * 5)
-    for data in map(ImageDataModule, ("folders", "tables")):
-        assert (sizes(data), data.num_classes) == ([16, 2, 2], 2)
+    for source, expected in (("folders", [15, 2, 3]), ("tables", [16, 2, 2])):
+        data = ImageDataModule(source)
+        assert (sizes(data), data.num_classes) == (expected, 2)
 
 
 def test_a_test_split_of_minus_ones_is_unlabelled():
@@ -178,8 +170,8 @@ def test_images_are_known_by_their_content_and_what_was_found_is_reported(said):
     said.clear()
     assert contents(ImageDataModule(root)) == expected
     assert set(said.messages) == {
-        "lightning-glorot: In set, found 2 classes: cat (8), dog (8). Images: 16 train, "
-        "2 validation (held out from train), 2 test (held out from train). "
+        "lightning-glorot: In set, found 2 classes: cat (7), dog (8). Images: 15 train, "
+        "2 validation (held out from train), 3 test (held out from train). "
         "Skipped 1 other files: boxes.xml."
     }
     (root / "cat" / "scan.dcm").write_bytes(bytes(200))
@@ -214,7 +206,7 @@ def test_labels_in_metadata_csv_stay_text():
         Path(f"set/{split}/metadata.csv").write_text("\n".join(["file_name,label", "", *rows]))
     data = ImageDataModule("set")
     with pytest.warns(UserWarning, match="Taking NA in metadata.csv|11 images with no label"):
-        assert data.class_names == ("007", "NA", "None") and sizes(data) == [27, 3, 3]
+        assert data.class_names == ("007", "NA", "None") and sizes(data) == [29, 1, 3]
 
 
 def test_a_data_set_with_several_configs_needs_a_name():

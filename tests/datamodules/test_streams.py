@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture(params=["shapeset", "files"])
 def source(request):
     """The files make an epoch of five batches, the last one short."""
-    return str(write_folder("set", each=11)) if request.param == "files" else None
+    return str(write_folder("set", each=12)) if request.param == "files" else None
 
 
 def launch(method, *runs):
@@ -55,7 +55,7 @@ def test_each_epoch_is_a_new_shuffle_of_everything():
     loader = ImageDataModule(write_folder("set"), 3).train_dataloader()
     next(iter(loader))
     first, second = ([c for images, _ in loader for c in checksums(images)] for _ in range(2))
-    assert first != second and sorted(first) == sorted(second) and len(set(first)) == 16
+    assert first != second and sorted(first) == sorted(second) and len(set(first)) == 15
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
+from typing_extensions import NotRequired
 
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot.datamodules.files.decoding import (
@@ -22,7 +23,7 @@ from lightning_glorot.datamodules.files.decoding import (
     decode,
     usual_size,
 )
-from lightning_glorot.datamodules.files.source import Row, Source, in_natural_order
+from lightning_glorot.datamodules.files.source import Row, Source, folded, in_natural_order
 
 MOST_BYTES = 32 * 2**30
 _ROWS_A_TASK = 32
@@ -42,6 +43,7 @@ class Split(TypedDict):
     images: Tensor  # uint8 [n, channels, height, width]
     labels: Tensor  # int64 [n]
     checksums: Tensor  # int64 [n], of the pixels: a way to choose rows whatever their order
+    keys: NotRequired[Tensor]  # int64 [n], as ``decode`` gives them. Not in a version 1 cache.
 
 
 class Decoded(TypedDict):
@@ -49,6 +51,7 @@ class Decoded(TypedDict):
     class_names: list[str]
     unreadable: list[str]
     unlabelled: int
+    whites: NotRequired[dict[str, float]]
 
 
 def build(source: Source, options: Options) -> Decoded:
@@ -80,15 +83,15 @@ class _Builder:
         placeholders = _placeholder(read["train"][1], read["test"][1]) if "test" in read else set()
         if placeholders:
             del read["test"]
-        found = {label for _, labels in read.values() for label in labels}
+        found = {label for _, labels, _ in read.values() for label in labels}
         names = [name for name in self._source.declared_classes() if name not in placeholders]
         names = names or sorted(sorted(found), key=_label_order)
         if unknown := found - set(names):
             raise InputError(f"The class {min(unknown)!r} is not among those of the train split.")
         index = {name: position for position, name in enumerate(names)}
         splits = {
-            split: self._stacked(blocks, [index[label] for label in labels])
-            for split, (blocks, labels) in read.items()
+            split: self._stacked(blocks, [index[label] for label in labels], keys)
+            for split, (blocks, labels, keys) in read.items()
             if labels
         }
         if "train" not in splits:
@@ -98,11 +101,13 @@ class _Builder:
             class_names=names,
             unreadable=self._unreadable,
             unlabelled=self._unlabelled,
+            whites=self._whites,
         )
 
-    def _read(self, split: str) -> tuple[list[np.ndarray], list[str]]:
+    def _read(self, split: str) -> tuple[list[np.ndarray], list[str], list[int]]:
         blocks: list[np.ndarray] = []
         labels: list[str] = []
+        keys: list[int] = []
         rows = self._labelled(split)
         if not all(self._size):
             first = list(islice(rows, _ROWS_FOR_SIZE))
@@ -112,14 +117,15 @@ class _Builder:
         cores = os.cpu_count() or 1
         with ThreadPoolExecutor(cores) as pool:  # Pillow lets go of the interpreter lock.
             while wave := list(islice(tasks, 2 * cores)):
-                for block, kept, unreadable in pool.map(self._decode, wave):
+                for block, block_labels, block_keys, unreadable in pool.map(self._decode, wave):
                     blocks.append(block)
-                    labels += kept
+                    labels += block_labels
+                    keys += block_keys
                     self._unreadable += unreadable
                     self._channels = max(self._channels, block.shape[1])
                     self._count += len(block)
                 self._check_size()
-        return blocks, labels
+        return blocks, labels, keys
 
     def _labelled(self, split: str) -> Iterator[Row]:
         rows: Iterable[Row] = tqdm(
@@ -134,11 +140,13 @@ class _Builder:
                 yield row
         self._unlabelled += unlabelled if labelled else 0
 
-    def _decode(self, rows: list[Row]) -> tuple[np.ndarray, list[str], list[str]]:
-        images, labels, unreadable = [], [], []
+    def _decode(self, rows: list[Row]) -> tuple[np.ndarray, list[str], list[int], list[str]]:
+        images, labels, keys, unreadable = [], [], [], []
         for row in rows:
             try:
-                images.append(decode(row, self._size, self._options.channels, self._whites))
+                image, key = decode(row, self._size, self._options.channels, self._whites)
+                images.append(image)
+                keys.append(key)
                 labels.append(str(row.label))
             except Unreadable:
                 if not self._options.skip_unreadable:
@@ -148,7 +156,7 @@ class _Builder:
         block = np.empty((len(images), channels, *self._size), np.uint8)
         for slot, image in zip(block, images, strict=True):
             slot[:] = image.transpose(2, 0, 1)
-        return block, labels, unreadable
+        return block, labels, keys, unreadable
 
     def _check_size(self) -> None:
         count = max(self._count, sum(size or 0 for size in self._sizes.values()))
@@ -159,7 +167,7 @@ class _Builder:
                 "of memory. Set a smaller image_size."
             )
 
-    def _stacked(self, blocks: list[np.ndarray], labels: list[int]) -> Split:
+    def _stacked(self, blocks: list[np.ndarray], labels: list[int], keys: list[int]) -> Split:
         images = np.empty((len(labels), self._channels, *self._size), np.uint8)
         end = len(images)
         while blocks:  # Free each as it is copied.
@@ -170,13 +178,14 @@ class _Builder:
             images=torch.from_numpy(images),
             labels=torch.tensor(labels),
             checksums=torch.tensor([zlib.crc32(image.data) for image in images]),
+            keys=torch.tensor(keys),
         )
 
 
 def _placeholder(train: list[str], test: list[str]) -> set[str]:
     """A test split's one label, if training lacks it: -1, or a folder such as test/unknown."""
-    labels, known = set(test), {label.casefold() for label in set(train)}
-    return labels if len(labels) == 1 and test[0].casefold() not in known else set()
+    labels, known = set(test), set(map(folded, set(train)))
+    return labels if len(labels) == 1 and folded(test[0]) not in known else set()
 
 
 def _label_order(label: str) -> tuple[float, list[tuple[str, int]]]:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from filelock import FileLock
 from lightning_glorot._utils.files import atomic_path
 from lightning_glorot.datamodules.files.building import Decoded
 from lightning_glorot.datamodules.files.failures import HubUnreachable
-from lightning_glorot.datamodules.files.source import Source
+from lightning_glorot.datamodules.files.source import Source, fingerprint_files
 
-VERSION = 1
+VERSION = 2
 
 
 def cache_dir() -> Path:
@@ -24,48 +24,57 @@ def cache_dir() -> Path:
     return Path(os.environ.get("GLOROT_CACHE_DIR") or default).expanduser()
 
 
-def cached(recipe: str, source: Source, build: Callable[[], Decoded]) -> Decoded:
-    """What ``build`` gives. Of processes that start together, one builds and the others wait."""
-    folder, prefix = cache_dir(), f"v{VERSION}-{_digest(recipe)}"
+def cached(
+    recipe: str, source: Source, build: Callable[[], Decoded], oldest: int = VERSION
+) -> Decoded:
+    """What ``build`` gives. Of processes that start together, one builds and the others wait.
+
+    A file of a version before ``oldest`` serves only while the Hub is out of reach.
+    """
+    folder, stem = cache_dir(), _digest(recipe)
     try:
-        path = folder / f"{prefix}-{_digest(source.fingerprint())}.pt"
+        content = _digest(source.fingerprint())
+        usable = [folder / f"v{v}-{stem}-{content}.pt" for v in range(oldest, VERSION + 1)]
     except HubUnreachable:
-        for earlier in sorted(folder.glob(f"{prefix}-*.pt")):
-            if decoded := read(earlier):
-                return decoded
-        path = folder / f"{prefix}-offline.pt"  # The cache of ``datasets`` may still have it.
-    if decoded := read(path):
+        content = "offline"  # The cache of ``datasets`` may still have it.
+        usable = sorted(folder.glob(f"v*-{stem}-*.pt"))
+    if decoded := next(filter(None, map(read, reversed(usable))), None):
         return decoded
+    path = folder / f"v{VERSION}-{stem}-{content}.pt"
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / f"{prefix}.lock"))
+            stack.enter_context(FileLock(folder / f"{stem}.lock"))
         except OSError as error:
             _warn(folder, error)
             return build()
         if not (decoded := read(path)):
             decoded = build()
-            _write(decoded, path, prefix)
+            if source.is_cacheable:
+                _write(decoded, source.linked, path, stem)
         return decoded
 
 
 def read(path: Path) -> Decoded | None:
-    """The cache, or ``None`` if it is missing, cut short, damaged or of another version."""
+    """The cache, or ``None`` if it is missing, cut short, damaged, too new or out of date."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch writes checksums but never reads them.
                 return None
         stored = torch.load(path, weights_only=True, mmap=True)
-        return stored if stored.pop("version") == VERSION else None
+        paths, fingerprint = stored.pop("linked", ([], fingerprint_files([])))
+        is_current = fingerprint_files(map(Path, paths)) == fingerprint
+        return stored if stored.pop("version") <= VERSION and is_current else None
     except Exception:  # Damage can surface as any error of zipfile, pickle or torch.
         return None
 
 
-def _write(decoded: Decoded, path: Path, prefix: str) -> None:
+def _write(decoded: Decoded, linked: Sequence[Path], path: Path, stem: str) -> None:
     try:
+        links = list(map(str, linked)), fingerprint_files(linked)
         with atomic_path(path) as temporary:
-            torch.save({"version": VERSION, **decoded}, temporary)
-        for outdated in set(path.parent.glob(f"{prefix}-*.pt")) - {path}:
+            torch.save({"version": VERSION, "linked": links, **decoded}, temporary)
+        for outdated in set(path.parent.glob(f"v*-{stem}-*.pt")) - {path}:
             outdated.unlink()
     except (OSError, RuntimeError) as error:
         _warn(path.parent, error)

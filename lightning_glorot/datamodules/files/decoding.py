@@ -1,6 +1,7 @@
 """Any image file becomes bytes ``[height, width, channels]``, as a viewer would show it."""
 
 import io
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -29,16 +30,22 @@ class BrighterThanWhite(InputError):
 
 def decode(
     row: Row, size: tuple[int, int], channels: int | None, whites: Mapping[str, float]
-) -> np.ndarray:
+) -> tuple[np.ndarray, int]:
     """Scale and crop to ``size``, (height, width). With ``channels=None``, grey stays grey.
 
     ``whites`` has the value of white for each 32-bit mode, which no file states.
+
+    Also returns the image's key, a checksum of its grey levels at full size. No option and no other
+    image changes that, and copies in other lossless formats share it.
     """
     try:
         with _open(row) as file:
             ImageOps.exif_transpose(file, in_place=True)
             image = _opaque_bytes(file, row.name, whites)
-            image = image.convert("L") if channels == 1 else image
+            grey = image if image.mode == "L" else image.convert("L")
+            alone = _opaque_bytes(file, row.name, None) if _is_32_bit(file) else grey
+            key = zlib.crc32(alone.tobytes())
+            image = grey if channels == 1 else image
             if image.size != size[::-1]:
                 image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
             pixels = np.asarray(image).reshape(*size, -1)
@@ -49,7 +56,7 @@ def decode(
             f"Cannot read the image {printable(row.name)} ({type(error).__name__}). Fix or remove "
             "it, or set skip_unreadable=True."
         ) from error
-    return pixels[..., :1] if (pixels == pixels[..., :1]).all() else pixels
+    return pixels[..., :1] if (pixels == pixels[..., :1]).all() else pixels, key
 
 
 def usual_size(rows: Iterable[Row]) -> tuple[int, int]:
@@ -81,20 +88,27 @@ def _open(row: Row) -> Image.Image:
     raise InputError(f"{printable(row.name)} has more than {MOST_PIXELS:,} pixels. Scale it down.")
 
 
-def _opaque_bytes(image: Image.Image, name: str, whites: Mapping[str, float]) -> Image.Image:
-    """Mode L or RGB. Pillow's own conversion would clip deep images, not scale them."""
+def _is_32_bit(image: Image.Image) -> bool:
+    """Pillow also opens the 16-bit images of other formats in its 32-bit integer mode."""
+    return image.mode == "F" or (image.mode == "I" and image.format == "TIFF")
+
+
+def _opaque_bytes(image: Image.Image, name: str, whites: Mapping[str, float] | None) -> Image.Image:
+    """Mode L or RGB. Pillow's own conversion would clip deep images, not scale them.
+
+    Without ``whites``, a 32-bit image gets the least white that covers its own values.
+    """
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
-        # Pillow also opens the 16-bit images of other formats in its 32-bit integer mode.
-        is_32_bit = image.mode == "F" or (image.mode == "I" and image.format == "TIFF")
-        white = whites[image.mode] if is_32_bit else _WHITES[-1]
         if not (values.min() >= 0 and values.max() <= _WHITES[-1]):
             raise Unreadable(
                 f"The 32-bit image {printable(name)} has values from {values.min():g} to "
                 f"{values.max():g}. Scale them into the range 0 to 1, 255 or 65,535."
             )
-        if values.max() > white:
-            raise BrighterThanWhite(image.mode, min(w for w in _WHITES if w >= values.max()))
+        least = min(w for w in _WHITES if w >= values.max()) if _is_32_bit(image) else _WHITES[-1]
+        white = whites[image.mode] if whites and _is_32_bit(image) else least
+        if least > white:
+            raise BrighterThanWhite(image.mode, least)
         return Image.fromarray(np.rint(values / white * 255).astype(np.uint8))
     if image.has_transparency_data:
         background = Image.new("RGBA", image.size, "white")

@@ -45,10 +45,7 @@ class FolderSource(Source):
     @override
     def fingerprint(self) -> str:
         files = (row.data for split in self._images for row in self.rows(split))
-        paths = [path for path in files if isinstance(path, Path)]
-        # An earlier release decoded 32-bit TIFFs wrongly, so its cache of them must not be found.
-        has_tiffs = any(path.suffix.lower() in (".tif", ".tiff") for path in paths)
-        digest = fingerprint_files(self._root, paths) + "tiff" * has_tiffs
+        digest = fingerprint_files(path for path in files if isinstance(path, Path))
         return digest + ascii(self.declared_classes())
 
     @override

@@ -77,3 +77,4 @@ class SmallImageNetSource(Source):
                 )
             if group := self._group_of.get(wordnet_id):
                 yield group, row
+        self.linked, self.is_cacheable = self._imagenet.linked, self._imagenet.is_cacheable

@@ -1,6 +1,5 @@
 """Images that a metadata.csv labels. ``datasets`` would take the label "None" for a missing one."""
 
-import csv
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from lightning_glorot.datamodules.files.source import (
     likely_labels,
     normalized,
 )
+from lightning_glorot.datamodules.files.spreadsheet import path_columns, read_table
 
 # R, pandas and spreadsheets write these for a missing value.
 _MAY_MEAN_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
@@ -30,7 +30,7 @@ class MetadataSource(Source):
     def __init__(
         self, root: Path, files: Sequence[Path], image_column: str | None, label_column: str | None
     ) -> None:
-        self._root, self._files, self._asked = root, files, (image_column, label_column)
+        self._root, self._asked = root, (image_column, label_column)
         self._rows: dict[str, list[Row]] = {}
         for table in filter(is_metadata, files):
             for split, row in self._read(table):
@@ -49,7 +49,9 @@ class MetadataSource(Source):
 
     @override
     def fingerprint(self) -> str:
-        return f"metadata {fingerprint_files(self._root, self._files)}"
+        listed = [(s, row.name, row.label) for s, rows in self._rows.items() for row in rows]
+        files = (row.data for rows in self._rows.values() for row in rows)
+        return f"{listed} {fingerprint_files(path for path in files if isinstance(path, Path))}"
 
     @override
     def sizes(self) -> dict[str, int | None]:
@@ -64,12 +66,7 @@ class MetadataSource(Source):
         return ()
 
     def _read(self, table: Path) -> Iterator[tuple[str, Row]]:
-        try:
-            with table.open(encoding="utf-8-sig", newline="") as file:
-                header, *lines = [cells for cells in csv.reader(file) if any(cells)] or [[]]
-        except (UnicodeError, csv.Error) as error:
-            raise InputError(f"Cannot read {table} ({error}). Save it as CSV in UTF-8.") from error
-        columns = [name.strip() for name in header]
+        columns, lines = read_table(table)
         image, label = self._columns(table, columns)
         # Splits are named by the folders down to the table, or by those just below it.
         has_splits = any(p.is_dir() and split_of(p.name) == "train" for p in table.parent.iterdir())
@@ -77,7 +74,13 @@ class MetadataSource(Source):
         for cells in lines:
             if any(cells[len(columns) :]):
                 raise InputError(f"In {table}, the row {cells} has more cells than the header.")
-            record = dict(zip(columns, map(str.strip, cells), strict=False))
+            record = dict(zip(columns, cells, strict=False))
+            if "\n" in record.get(label, ""):
+                raise InputError(
+                    f"In {table}, the label of {cells[0]!r} has a line break or an unclosed quote."
+                )
+            if record.get(label) and not record.get(image):
+                raise InputError(f"In {table}, the row {cells} has a label but names no file.")
             path = table.parent / record.get(image, "").replace("\\", "/")
             folders = (
                 path.parent.relative_to(self._root).parts if self._root in path.parents else ()
@@ -87,18 +90,14 @@ class MetadataSource(Source):
 
     def _columns(self, table: Path, columns: list[str]) -> tuple[str, str]:
         """A table with no other column has no labels, as is usual for a test split."""
-        paths = [name for name in columns if name.lower().endswith("file_name")]
-        if not paths:
-            raise InputError(
-                f"Expected the first line of {table} to have columns like file_name,label, "
-                f"separated by commas, got: {some(columns)}."
-            )
+        paths = path_columns(columns)
         # datasets calls the column file_name "image", and the column mask_file_name "mask".
         known_as = {name[: -len("_file_name")] or "image": name for name in paths}
         asked = known_as.get(self._asked[0] or "", self._asked[0])
         image = choose_column(table, "image_column", asked, paths, columns)
         if not (others := [name for name in columns if name not in paths]):
             return image, ""
+        others = list(filter(None, others)) or others  # Such as the index that pandas writes.
         return image, choose_column(
             table, "label_column", self._asked[1], likely_labels(others), columns
         )

@@ -42,9 +42,13 @@ class Source(ABC):
 
     Attributes:
         skipped: The files that it does not read.
+        linked: Files that ``fingerprint`` misses, since only reading the rows has revealed them.
+        is_cacheable: False once it has read something whose changes we could not notice.
     """
 
     skipped: Sequence[Path] = ()
+    linked: Sequence[Path] = ()
+    is_cacheable = True
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -85,6 +89,8 @@ def choose_column(
 ) -> str:
     if asked in columns or (asked is None and len(fitting) == 1):
         return asked or fitting[0]
+    if asked and len(alike := [name for name in columns if folded(name) == folded(asked)]) == 1:
+        return alike[0]
     problem = f"Each of {some(fitting)} could be" if fitting else "No column looks like"
     problem = f"There is no column {asked!r} to be" if asked else problem
     raise InputError(
@@ -118,14 +124,19 @@ def normalized(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def fingerprint_files(root: Path, files: Iterable[Path]) -> str:
-    """Hash names and content; past 2 GiB, where that would be slow, names, sizes and times."""
-    stats = {path: path.stat() for path in files if path.exists()}
+def folded(name: str) -> str:
+    """The same for names that differ only in letter case or spaces."""
+    return "".join(normalized(name).casefold().split())
+
+
+def fingerprint_files(files: Iterable[Path]) -> str:
+    """Hash paths and content. Past 2 GiB, where that would be slow, links and times stand in."""
+    stats = {path: path.stat() for path in files if path.is_file()}
     is_small = sum(stat.st_size for stat in stats.values()) <= _HASHED_BYTES
     digest = hashlib.sha256()
     for path, stat in stats.items():
-        times = None if is_small else (stat.st_mtime_ns, stat.st_ctime_ns)
-        digest.update(ascii((path.relative_to(root).parts, stat.st_size, times)).encode())
+        stand_in = None if is_small else (path.resolve(), stat.st_mtime_ns, stat.st_ctime_ns)
+        digest.update(ascii((str(path), stat.st_size, stand_in)).encode())
         if is_small:
             with path.open("rb") as file:
                 while block := file.read(2**20):

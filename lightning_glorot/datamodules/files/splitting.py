@@ -1,11 +1,55 @@
-"""Stratified, seeded splits."""
+"""Two seeded ways to hold splits out of the training images."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
+from torch import Tensor
 
 from lightning_glorot.datamodules.files.building import Split
 
 
-def hold_out(split: Split, size: int, seed: int) -> tuple[Split, Split]:
+def by_image(
+    pool: Split, names: Sequence[str], share: float, seed: int, cuts: Mapping[str, float]
+) -> tuple[dict[str, Split], dict[str, float]]:
+    """The training split and those in ``names``, and the cut at which each of those ends.
+
+    An image's own key gives it a place from 0 to 1. Test takes the images within its cut of 0, and
+    validation those within its cut of 1. Unless ``cuts`` has it, a cut is ``share``, or just enough
+    to reach one image. New images can only lower it, so none pushes another out of training.
+    """
+    places = np.array([_place(key, seed) for key in pool["keys"].tolist()])
+    splits, used, is_left = {}, {}, np.ones(len(places), bool)
+    for name in names:
+        distances = places if name == "test" else 1 - places
+        used[name] = cuts.get(name, max(share, float(distances[is_left].min(initial=1))))
+        is_held = is_left & (distances <= used[name])
+        splits[name], is_left = _rows(pool, is_held), is_left & ~is_held
+    return {**splits, "train": _rows(pool, is_left)}, used
+
+
+def stratified(pool: Split, names: Sequence[str], share: float, seed: int) -> dict[str, Split]:
+    """Splits of an exact size, which suit only a set that never changes."""
+    splits, size = {"train": pool}, max(1, round(share * len(pool["labels"])))
+    for name in names:
+        splits["train"], splits[name] = _hold_out(splits["train"], size, seed)
+    return splits
+
+
+def checksum(pool: Split, names: Sequence[str]) -> int:
+    """Of all in the source that decides the stratified splits."""
+    rows = np.sort((pool["labels"] << 32 | pool["checksums"]).numpy())
+    return zlib.crc32(" ".join(names).encode() + rows.tobytes())
+
+
+def _place(key: int, seed: int) -> float:
+    digest = hashlib.blake2s(b"%d %d" % (seed, key), digest_size=6).digest()
+    return int.from_bytes(digest, "big") / 2**48
+
+
+def _hold_out(split: Split, size: int, seed: int) -> tuple[Split, Split]:
     """The rest, and ``size`` rows with the classes in proportion. Each class keeps a row.
 
     Rows are chosen by their pixels, so the order of the source does not matter.
@@ -27,8 +71,4 @@ def hold_out(split: Split, size: int, seed: int) -> tuple[Split, Split]:
 
 
 def _rows(split: Split, mask: np.ndarray) -> Split:
-    return Split(
-        images=split["images"][mask],
-        labels=split["labels"][mask],
-        checksums=split["checksums"][mask],
-    )
+    return cast(Split, {name: cast(Tensor, column)[mask] for name, column in split.items()})

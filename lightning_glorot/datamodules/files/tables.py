@@ -37,11 +37,12 @@ class TableSource(Source):
         self._location, self._config_name = location, config_name
         self._asked = image_column, label_column
         self._is_online = False
+        self.linked: list[Path] = []
 
     @override
     def fingerprint(self) -> str:
         if isinstance(self._location, Path):
-            return fingerprint_files(self._location, self._files)
+            return fingerprint_files(self._files)
         from huggingface_hub import HfApi
 
         with explained(self._location):
@@ -72,7 +73,26 @@ class TableSource(Source):
                 image = row[image_column] or {"bytes": None, "path": None}
                 known_as = image["path"] or row.get("__key__")
                 name = f"row {index} of {split}" + (f" ({known_as})" if known_as else "")
-                yield Row(name, _label(row[label_column], names), _content(image))
+                content = image["bytes"] or self._follow(image["path"])
+                yield Row(name, _label(row[label_column], names), content)
+        self.linked = list(set(self.linked) - set(self._files))
+
+    def _follow(self, path: str | None) -> bytes | Path | None:
+        """The image that a row names instead of holding it."""
+        import fsspec
+
+        if not path:
+            return None
+        # The path may be a chain, such as zip://cat.png::/data/images.zip.
+        outermost = path.rpartition("::")[2].removeprefix("file://") if "://" in path else path
+        if "://" not in outermost:
+            self.linked.append(Path(outermost))
+        elif isinstance(self._location, Path) or not outermost.startswith("hf://"):
+            self.is_cacheable = False
+        if "://" not in path:
+            return Path(path)
+        with fsspec.open(path) as file:
+            return file.read()
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -81,11 +101,13 @@ class TableSource(Source):
         return list(visible_files(self._location)) if self._location.is_dir() else [self._location]
 
     @cached_property
+    def _has_card(self) -> bool:
+        return any(p.name == "README.md" and b"configs:" in p.read_bytes() for p in self._files)
+
+    @cached_property
     def _parquet(self) -> dict[str, list[Path]]:
         """Local parquet files by split, unless a data set card says how to read them."""
-        if self._config_name or any(
-            path.name == "README.md" and b"configs:" in path.read_bytes() for path in self._files
-        ):
+        if self._config_name or self._has_card:
             return {}
         splits: dict[str, list[Path]] = {}
         for path in self._files:
@@ -116,10 +138,21 @@ class TableSource(Source):
                 found = datasets.load_dataset(
                     str(self._location), self._config_name, streaming=streaming
                 )
+                self.is_cacheable = not self._card_points_outside()
         splits = {SPLITS[str(k).lower()]: v for k, v in found.items() if str(k).lower() in SPLITS}
         if "train" not in splits:
             raise InputError(f"{self._location} has no train split, only: {some(list(found))}.")
         return splits
+
+    def _card_points_outside(self) -> bool:
+        """A data set card may list files anywhere, by patterns that new files would match too."""
+        import datasets
+
+        if not self._has_card:
+            return False
+        config = datasets.load_dataset_builder(str(self._location), self._config_name).config
+        listed = {Path(path).resolve() for paths in config.data_files.values() for path in paths}
+        return not listed <= {path.resolve() for path in self._files}
 
     def _size(self, split: str) -> int | None:
         if self._parquet:
@@ -169,15 +202,3 @@ def _label(value: Any, names: Sequence[str] | None) -> str | None:
     if value is None or value == "" or (names is not None and value < 0):
         return None
     return normalized(str(value)) if names is None else names[value]
-
-
-def _content(image: dict[str, Any]) -> bytes | Path | None:
-    path = image["path"]
-    if image["bytes"] or not path:
-        return image["bytes"]
-    if "://" not in path:
-        return Path(path)
-    import fsspec
-
-    with fsspec.open(path) as file:
-        return file.read()
