@@ -38,7 +38,9 @@ def loss_after(case: Case, treatment: str) -> float:
         except (RuntimeError, AttributeError, TypeError, AssertionError):  # It gave up.
             net = case.network()
     elif treatment != "nothing":
-        lightning_glorot.initialize(net, treatment, first_batch(case))
+        # Like the schemes beside it, LSUV is scored on its own weights, even over hand-made ones.
+        overwrite = treatment == "lsuv"
+        lightning_glorot.initialize(net, treatment, first_batch(case), overwrite=overwrite)
     return _kept_loss(case, net, case.pixels, STEPS)
 
 

@@ -18,6 +18,7 @@ from lightning_glorot.diagnosis.diagnose import diagnose
 from lightning_glorot.diagnosis.findings import Diagnosis
 from lightning_glorot.initialization.auto import Auto
 from lightning_glorot.initialization.critical import Critical
+from lightning_glorot.initialization.good_weights import spare_good_weights
 from lightning_glorot.initialization.lsuv import LSUV
 from lightning_glorot.initialization.strategies import Orthogonal, Strategy, VarianceScaling
 from lightning_glorot.initialization.target import InitializationTarget
@@ -72,6 +73,8 @@ def initialize(
     layers: Layers | None = None,
     exclude: Layers | None = None,
     generator: torch.Generator | None = None,
+    *,
+    overwrite: bool = False,
 ) -> InitializationReport:
     """Set the dense, convolutional, recurrent and attention layers of a model, in place.
 
@@ -79,8 +82,9 @@ def initialize(
     sets embeddings and normalization layers too. In a process group, every rank must call "auto"
     or "lsuv", and all get the same weights.
 
-    "auto" checks its result, and restores the old weights unless ``diagnose`` now finds fewer
-    faults. So it leaves a healthy model as it was.
+    "auto" and "lsuv" leave the weights that look trained, and all that come before them. "auto"
+    also acts only if ``diagnose`` blames the weights, and restores the old ones unless it then
+    finds fewer faults. The result says what was left, and why.
 
     Args:
         model: Any module.
@@ -91,6 +95,7 @@ def initialize(
         layers: Name globs or module types to set, with all that is inside them. By default, all.
         exclude: Name globs or module types to spare.
         generator: The source of randomness; by default torch's global one.
+        overwrite: Let "auto" and "lsuv" set trained and healthy weights too, as the others do.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
@@ -105,26 +110,26 @@ def initialize(
     target = InitializationTarget(
         prepare(model, batch, loss_fn, None)[0], batch, loss_fn, layers, exclude, generator
     )
-    return apply_strategy(
-        strategy, target, together=strategy.needs_data, must_improve=isinstance(strategy, Auto)
-    )
+    return apply_strategy(strategy, target, together=strategy.needs_data, overwrite=overwrite)
 
 
 def apply_strategy(
-    strategy: Strategy, target: InitializationTarget, *, together: bool, must_improve: bool = False
+    strategy: Strategy, target: InitializationTarget, *, together: bool, overwrite: bool = False
 ) -> InitializationReport:
-    """All or nothing. Ranks that work ``together`` end with the first one's weights.
-
-    With ``must_improve``, the old weights come back unless the diagnosis finds fewer faults.
-    """
+    """All or nothing. Ranks that work ``together`` end with the first one's weights."""
     jointly = fail_together if together else nullcontext
+    is_careful = strategy.needs_data and not overwrite
+    only_faults = is_careful and isinstance(strategy, Auto)
 
     def examine(is_wanted: bool) -> Diagnosis | None:
         with jointly():
             return diagnose(target.model, target.batch, target.loss_fn) if is_wanted else None
 
+    if before := examine(is_careful):
+        spare_good_weights(target, before, only_faults=only_faults)
+        if not any(map(target.may_set, target.names)):
+            return InitializationReport((), target.skipped(), before)
     try:
-        before = examine(must_improve)
         with jointly():
             strategy.apply(target)
         if together:
@@ -134,15 +139,15 @@ def apply_strategy(
         target.undo()
         raise
     changed = tuple(name for parameter, name in target.names.items() if parameter in target.before)
-    if before and after and _faults_on_all_ranks(after) >= _faults_on_all_ranks(before):
+    if only_faults and before and after and _fault_counts(after) >= _fault_counts(before):
         skipped = target.skipped() | dict.fromkeys(changed, "new weights were no better")
         target.undo()
         return InitializationReport((), skipped, before)
     return InitializationReport(changed, target.skipped(), after)
 
 
-def _faults_on_all_ranks(diagnosis: Diagnosis) -> tuple[int, int]:
-    """How many errors and warnings there are, consequences included."""
+def _fault_counts(diagnosis: Diagnosis) -> tuple[int, int]:
+    """How many errors and warnings all ranks have, consequences included."""
     findings = [part for root in diagnosis.findings for part in (root, *root.consequences)]
     severities = combine([f.severity for f in findings], lambda ranks: list(chain(*ranks)))
     return severities.count("error"), severities.count("warning")

@@ -24,6 +24,7 @@ class InitializationTarget:
     Attributes:
         weights: Each matrix or kernel that may be set, with its uses; a tied one has several.
         before: A copy, on the host, of each parameter that has been set.
+        trained: The names of the trained parameters, if they were judged at an earlier time.
     """
 
     def __init__(
@@ -46,6 +47,9 @@ class InitializationTarget:
             )
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.before: dict[nn.Parameter, Tensor] = {}
+        self.trained: set[str] | None = None
+        self.has_selection = layers is not None
+        self._spared: dict[nn.Parameter, str] = {}
         self._chosen = set(self.names) if layers is None else self._select(layers, "layers")
         self._chosen -= set() if exclude is None else self._select(exclude, "exclude")
         self.weights: dict[nn.Parameter, list[Weight]] = {}
@@ -53,9 +57,11 @@ class InitializationTarget:
             if self.may_set(weight.parameter):
                 self.weights.setdefault(weight.parameter, []).append(weight)
 
-    def spare(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Leave these alone too."""
-        self._chosen -= set(parameters)
+    def spare(self, names: Iterable[str], reason: str) -> None:
+        """Leave these parameters alone too. One that is left already keeps its reason."""
+        for parameter in filter(self.may_set, map(self.model.get_parameter, names)):
+            self._spared[parameter] = reason
+            self._chosen.remove(parameter)
         self.weights = {p: uses for p, uses in self.weights.items() if p in self._chosen}
 
     def may_set(self, parameter: Any) -> bool:
@@ -89,6 +95,7 @@ class InitializationTarget:
         """What was selected and left, with the reason."""
         frozen = (n for p, n in self.names.items() if p in self._chosen and not p.requires_grad)
         skipped = dict.fromkeys(frozen, "it is frozen")
+        skipped |= {name: self._spared[p] for p, name in self.names.items() if p in self._spared}
         for name, module in self.model.named_modules():
             if not is_left_out(module) or self._chosen.isdisjoint(module.parameters()):
                 continue

@@ -29,12 +29,21 @@ def trained_modules(model: nn.Module) -> set[nn.Module]:
     """The modules whose own parameters look trained. Lazy ones have yet to be drawn."""
     values = {module: own for module in model.modules() if (own := _own_values(module))}
     trained = {module for module, own in values.items() if not _could_be_fresh(module, own)}
-    is_large = sum(v.numel() for own in values.values() for v in own.values()) >= _ENOUGH_WEIGHTS
-    if is_large and not trained:
+    if _is_large(values.values()) and not trained:
         return trained
     return trained | {
         m for m, own in values.items() if not (m in trained or _is_surely_fresh(m, own))
     }
+
+
+def is_barely_trained(model: nn.Module) -> bool:
+    """Whether all matrices still pass for random. Biases show far smaller updates than they do."""
+    values = [_own_values(module) for module in model.modules()]
+    matrices = (
+        (module, {name: v for name, v in own.items() if _is_matrix(v)})
+        for module, own in zip(model.modules(), values, strict=True)
+    )
+    return _is_large(values) and all(_could_be_fresh(m, own) for m, own in matrices if own)
 
 
 def is_fresh(module: nn.Module) -> bool:
@@ -46,6 +55,10 @@ def is_fresh(module: nn.Module) -> bool:
 def _own_values(module: nn.Module) -> dict[str, Tensor]:
     own = module.named_parameters(recurse=False)
     return {n: p.detach() for n, p in own if not (nn.parameter.is_lazy(p) or is_sharded(p))}
+
+
+def _is_large(values: Iterable[dict[str, Tensor]]) -> bool:
+    return sum(v.numel() for own in values for v in own.values()) >= _ENOUGH_WEIGHTS
 
 
 def _could_be_fresh(module: nn.Module, own: dict[str, Tensor]) -> bool:

@@ -24,12 +24,7 @@ from lightning_glorot._utils.errors import (
     whole_number,
 )
 from lightning_glorot.callbacks.initialize import move_to_front
-from lightning_glorot.initialization.initialize import (
-    STRATEGIES,
-    apply_strategy,
-    initialize,
-    resolve,
-)
+from lightning_glorot.initialization.initialize import STRATEGIES, initialize, resolve
 from lightning_glorot.initialization.strategies import Strategy
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.models.fused_sgd import FusedLinear, FusedSGD, check_trainer
@@ -152,9 +147,7 @@ class MLP(LightningModule):
         self._has_its_weights, initialized = True, self.get_buffer("initialized")
         if not initialized:
             # The weights are placeholders that were drawn on noise, so any new ones are better.
-            apply_strategy(
-                self._strategy, InitializationTarget(self, batch, layers="linears"), together=True
-            )
+            initialize(self, self._strategy, batch, layers="linears", overwrite=True)
             initialized.fill_(True)
 
     @override

@@ -14,7 +14,8 @@ from tests.helpers import FIXTURES, Task, fingerprint, make_trainer
 def test_auto_fixes_bad_weights(name):
     net, batch = designs.BAD_WEIGHTS[name][0]()
     report = lg.initialize(net, "auto", batch)
-    assert report.diagnosis.healthy and not report.skipped, str(report)
+    assert report.diagnosis.healthy, str(report)
+    assert set(report.skipped.values()) <= {"the diagnosis blames only the head"}
 
 
 @pytest.mark.parametrize("name", designs.HEALTHY)
@@ -76,14 +77,17 @@ def test_it_says_what_weights_cannot_fix():
     assert "input_scale" in str(lg.initialize(net, "auto", batch))
 
 
-@pytest.mark.parametrize("failing_pass", [1, 2, 3])
+@pytest.mark.parametrize("failing_pass", range(1, 8))
 def test_a_failure_leaves_the_model_as_it_was(failing_pass):
     net, batch = zoo.resnet()
+    nn.init.normal_([*net.parameters()][-2], std=100)
     before, passes = fingerprint(net), []
 
     def loss_fn(model, batch):
         passes.append(None)
-        return model(batch[0]).sum() * (1 // (failing_pass - len(passes)))
+        return nn.functional.cross_entropy(model(batch[0]), batch[1]) * (
+            1 / (len(passes) < failing_pass)
+        )
 
     with pytest.raises(ZeroDivisionError):
         lg.initialize(net, "auto", batch, loss_fn, generator=torch.Generator())

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import lightning_glorot as lg
 from lightning_glorot.measure.trained import trained_modules
 from tests import designs, zoo
-from tests.helpers import Wrapped, fingerprint
+from tests.helpers import Wrapped, fingerprint, make_trainer
 from tests.initialization.test_auto import fit
 
 
@@ -73,7 +73,54 @@ def test_trained_weights_that_are_blamed_stay_and_the_user_is_told_what_to_call(
     net[1][0].weight.data *= 100
     assert changed_by_the_callback(net, (x, 3 - y), layers=["net.1", "net.2"]) == []
     printed = capsys.readouterr().out
-    assert "may have been trained" in printed and 'initialize(model, "auto", batch)' in printed
+    assert "changed nothing" in printed and "trained (overwrite=True" in printed
+    assert changed_by_the_callback(net, (x, 3 - y), layers=["net.2"], overwrite=True)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "lsuv"])
+@pytest.mark.parametrize(("factor", "offset"), [(60, 128), (4, 4), (1, 9), (0.01, 0)])
+@pytest.mark.parametrize(("steps", "lr"), [(200, 1e-2), (30, 1e-3)], ids=["long", "brief"])
+def test_the_printed_fix_keeps_trained_weights_and_says_so(steps, lr, factor, offset, strategy):
+    net, x = designs.stack(2, nn.Tanh, None, 32, outputs=4), torch.randn(128, 32)
+    before = fingerprint(train(net, x, y := x[:, :4].argmax(1), steps, lr))
+    report = lg.initialize(net, strategy, (x * factor + offset, y))
+    assert fingerprint(net) == before and not report.changed
+    assert list(report.skipped) == [name for name, _ in net.named_parameters()]
+    assert "overwrite=True" in str(report)
+    report = lg.initialize(net, strategy, (x, y), overwrite=True)
+    assert len(report.changed) == 6 and fingerprint(net)["parameters"] != before["parameters"]
+
+
+def test_training_that_leaves_no_mark_is_kept_with_or_without_labels():
+    layers = [nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4)]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    x = torch.randn(256, 16)
+    net = train(nn.Sequential(*layers), x, y := x[:, :4].argmax(1), 20, 1e-4)
+    assert not trained_modules(net)
+    for batch in ((4 * x + 4, y), 4 * x + 4):
+        assert lg.diagnose(net, batch).findings[0].remedy.startswith("initialize")
+        assert not lg.initialize(net, "auto", batch).changed
+
+
+@pytest.mark.parametrize("strategy", ["auto", "lsuv"])
+def test_the_function_sets_a_new_head_and_names_the_backbone(strategy):
+    net, x, y = trained_cnn()
+    net[-1] = nn.Linear(16, 4)
+    nn.init.normal_(net[-1].weight, std=30)
+    before = fingerprint(net[:-1])["parameters"]
+    report = lg.initialize(net, strategy, (x, y))
+    assert report.changed == ("5.weight", "5.bias")
+    assert fingerprint(net[:-1])["parameters"] == before
+    assert len(report.skipped) == 12 and all("trained" in why for why in report.skipped.values())
+
+
+def test_a_run_that_never_got_going_is_fixed_afterwards():
+    data, model = lg.ShapesetDataModule(batch_size=64), lg.MLP(1024, 9, [64] * 8, "sigmoid")
+    make_trainer(max_steps=20, limit_val_batches=0).fit(model, data)
+    assert trained_modules(model)  # Its biases have left zero.
+    report = lg.initialize(model, "auto", data.probe_batch())
+    assert report.diagnosis.healthy and not report.skipped
 
 
 @pytest.mark.parametrize("name", designs.BAD_WEIGHTS)
@@ -100,10 +147,18 @@ def siren():
 
 
 @pytest.mark.parametrize("build", [siren, zoo.hf_resnet, lambda: trained_cnn()[:2]])
-def test_auto_restores_weights_that_it_cannot_improve_on(build):
+def test_auto_leaves_weights_that_have_no_fault(build):
     net, batch = build()
     before = fingerprint(net)["parameters"]
     report = lg.initialize(net, "auto", batch)
+    assert fingerprint(net)["parameters"] == before and not report.changed
+    assert "does not blame the weights" in str(report)
+
+
+def test_auto_restores_weights_that_it_cannot_improve_on():
+    net, batch = designs.dense(12, nn.Sigmoid)
+    before = fingerprint(net)["parameters"]
+    report = lg.initialize(net, "auto", batch, layers="0")
     assert fingerprint(net)["parameters"] == before and not report.changed
     assert "new weights were no better" in str(report)
 
