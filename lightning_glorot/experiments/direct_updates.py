@@ -1,9 +1,11 @@
 """The fast path of the paper's experiments."""
 
+import time
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn import functional as F
 from torch.nn.utils.parametrize import is_parametrized
@@ -12,7 +14,9 @@ from typing_extensions import override
 
 from lightning_glorot._utils import lightning_internals
 from lightning_glorot._utils.errors import InputError, whole_number
+from lightning_glorot._utils.text import some
 from lightning_glorot.experiments.bound_update import ACTIVATIONS, BoundUpdate
+from lightning_glorot.experiments.due_steps import free_steps, wants_every_step
 from lightning_glorot.experiments.pretraining import PretrainedMLP
 from lightning_glorot.experiments.rates import ScaledRatesMLP
 from lightning_glorot.measure.optimizers import OptimizerView
@@ -27,8 +31,9 @@ class DirectUpdates(Callback):
 
     The run has the same batches, and the same weights up to rounding. ``max_steps``, the logs and
     the checkpoints count every update. Lightning still runs each step whose number is a power of
-    two or a multiple of ``interval``, and each after which it logs, validates or ends an epoch.
-    Monitors and other callbacks see those steps alone. On a GPU, an update replays a CUDA graph.
+    two or a multiple of ``interval``, and each at which it logs, validates, saves, measures or ends
+    an epoch. Callbacks see those steps alone. If one has an ``on_train_batch_end`` of its own, as
+    weight averaging does, Lightning runs every step. On a GPU, an update replays a CUDA graph.
 
     It needs tanh, sigmoid or softsign, one device, and plain SGD at a constant learning rate. It
     refuses a subclass of your own, whose hooks it would skip.
@@ -47,6 +52,7 @@ class DirectUpdates(Callback):
     def __init__(self, interval: int = 50) -> None:
         self.interval = whole_number("interval", interval, 1, 10_000)
         self._bound: dict[tuple[Any, ...], BoundUpdate] = {}
+        self._seconds_per_update = 1.0  # A cautious guess, until some have been timed.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bound": {}}
@@ -59,11 +65,15 @@ class DirectUpdates(Callback):
         savers = trainer.checkpoint_callbacks
         others = [c for c in trainer.callbacks if c is not self and c not in savers]
         trainer.callbacks = [*others, self, *savers]
+        names = [type(c).__name__ for c in (*others, *savers) if wants_every_step(c)]
+        self._stands_back = bool(names)
+        if names:
+            rank_zero_info(f"DirectUpdates leaves every step to Lightning, for {some(names)}.")
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        first = trainer.global_step
-        batches = lightning_internals.take_steps(trainer, self._free_steps(trainer))
+        first, started = trainer.global_step, time.perf_counter()
+        batches = lightning_internals.take_steps(trainer, self._free_steps(trainer, pl_module))
         if not batches:
             return
         like, sizes = pl_module.linears[0].weight, [len(batch[1]) for batch in batches]
@@ -80,17 +90,20 @@ class DirectUpdates(Callback):
                     pl_module.adapt_rates(step, x, y)
                 updates[len(x)](x, one_hot)
         torch.autograd.graph.increment_version([*pl_module.linears.parameters()])
+        self._seconds_per_update = (time.perf_counter() - started) / len(batches)
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._bound = {}
 
-    def _free_steps(self, trainer: Any) -> int:
+    def _free_steps(self, trainer: Any, model: MLP) -> int:
         """How many steps come before the next that Lightning must run."""
         done = trainer.global_step
         power_of_two = 1 << (done - 1).bit_length()
-        quiet_steps = lightning_internals.steps_until_trainer_acts(trainer) - 1
-        return int(max(min(-done % self.interval, power_of_two - done, quiet_steps), 0))
+        quiet_steps = free_steps(trainer, self._seconds_per_update)
+        count = int(min(-done % self.interval, power_of_two - done, quiet_steps))
+        # A callback may freeze layers, or add a scheduler or accumulation, in a later epoch.
+        return 0 if count <= 0 or self._stands_back or _beyond_reach(trainer, model) else count
 
     def _update(self, trainer: Any, model: MLP, batch_size: int) -> BoundUpdate:
         lr = OptimizerView(trainer.optimizers).learning_rate or 0.0

@@ -62,6 +62,12 @@ class FusedSGD(torch.optim.SGD):
         super().__init__(parameters, lr=lr)
         self._factors: dict[Tensor, Factors] = {p: [] for p in self.param_groups[0]["params"]}
 
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has no pending factors, as a copied parameter has no gradient."""
+        super().__setstate__(state)
+        self._factors = {p: [] for p in self.param_groups[0]["params"]}
+
     @contextmanager
     def deferring(self, layers: Iterable[Any]) -> Iterator[None]:
         """Collect factors in place of gradients. A side pass has other weights, so it does not."""

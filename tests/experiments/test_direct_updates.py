@@ -1,6 +1,7 @@
 """The fast path against Lightning's own loop with autograd."""
 
 import json
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,12 @@ import pandas
 import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn.utils import parameters_to_vector
 
@@ -100,6 +106,47 @@ def test_the_trainer_logs_validates_saves_and_ends_epochs_at_the_same_steps(ever
     assert seen.steps[:9] == [0, 1, 2, 4, 8, 16, 32, 50, 64] and len(seen.steps) < 263 / 6
 
 
+def test_each_checkpoint_callback_saves_what_it_would_and_most_steps_stay_direct():
+    def run(name, *callbacks):
+        by_loss = {"monitor": "train_loss", "save_top_k": 2, "every_n_train_steps": 23}
+        savers = [
+            ModelCheckpoint(f"{name}/all", "{step}", every_n_train_steps=30, save_top_k=-1),
+            ModelCheckpoint(f"{name}/best", "{step}-{train_loss:.2f}", **by_loss),
+        ]
+        fit(*callbacks, *savers, enable_checkpointing=True)
+        paths = Path(name).rglob("*.ckpt")
+        return {str(path.relative_to(name)): torch.load(path)["state_dict"] for path in paths}
+
+    fast, plain = run("fast", DirectUpdates(), seen := Seen()), run("plain")
+    assert len(plain) == 6 and len(seen.steps) < 130 / 4
+    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
+
+
+def test_what_is_due_by_the_clock_does_not_wait():
+    always, seen = timedelta(0), Seen()
+    saver = ModelCheckpoint("saved", "{step}", train_time_interval=always, save_top_k=-1)
+    fit(DirectUpdates(), saver, max_steps=16, enable_checkpointing=True)
+    assert len(list(Path("saved").iterdir())) == 16
+    fit(DirectUpdates(), seen, max_steps=16, val_check_interval=always, limit_val_batches=1)
+    assert [step for step, _ in seen.validations if step] == list(range(1, 17))
+
+
+def test_a_callback_that_acts_after_steps_sees_them_all():
+    steps = []
+    note = LambdaCallback(on_train_batch_end=lambda trainer, *_: steps.append(trainer.global_step))
+    fit(DirectUpdates(), note, max_steps=20)
+    assert steps == list(range(1, 21))
+
+
+@pytest.mark.parametrize(
+    "callback", [EMAWeightAveraging, partial(GradientAccumulationScheduler, {1: 2})]
+)
+def test_a_callback_that_changes_the_training_gives_the_same_weights(callback):
+    options = {"data": FINITE, "limit_train_batches": 20, "max_steps": 40}
+    fast, plain = fit(DirectUpdates(), callback(), **options), fit(callback(), **options)
+    torch.testing.assert_close(weights(fast), weights(plain), atol=1e-5, rtol=0)
+
+
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 @pytest.mark.parametrize("data", [ENDLESS, FINITE], ids=["endless", "finite"])
 def test_a_resumed_run_has_the_same_bits(data):
@@ -122,6 +169,11 @@ def test_a_monitor_measures_the_same_step_and_changes_no_bit():
     (model, seen), (_, expected) = watched(DirectUpdates()), watched()
     assert seen == pytest.approx(expected, rel=1e-3)
     assert torch.equal(weights(model), weights(fit(DirectUpdates())))
+
+
+def test_a_monitor_measures_the_steps_that_it_was_asked_for():
+    fit(DirectUpdates(), monitor := lg.GlorotMonitor(55))
+    assert monitor.snapshot.step == 110
 
 
 class Noisy(lg.ShapesetDataModule):

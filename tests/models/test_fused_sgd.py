@@ -1,5 +1,8 @@
 """The fused path against the plain one."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from lightning.pytorch import seed_everything
@@ -67,6 +70,24 @@ def test_a_resumed_run_is_the_same_and_either_path_opens_the_checkpoint():
     torch.testing.assert_close(
         fit(fused=False, ckpt_path="run.ckpt").state_dict(), whole.state_dict()
     )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_trains_its_own_weights_as_the_original_does(duplicate):
+    def backward(model, optimizer):
+        optimizer.zero_grad()
+        with optimizer.deferring(model.linears):
+            model(DATA.probe_batch()[0][:10]).square().mean().backward()
+
+    model = fit(kind=lg.MLP, max_steps=2)
+    original = model, model.trainer.optimizers[0]
+    backward(*original)  # The copy is made in the middle of a step.
+    before, copied = fingerprint(model)["parameters"], duplicate(original)
+    for pair in (copied, original):
+        assert fingerprint(pair[0])["parameters"] == before
+        backward(*pair)
+        pair[1].step()
+    assert fingerprint(copied[0])["parameters"] == fingerprint(model)["parameters"] != before
 
 
 class WithAdam(lg.MLP):
