@@ -8,11 +8,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot.sweeps import worker
@@ -44,10 +43,11 @@ def run_locally(runs: Sequence[Run], jobs: int | None, threads: int) -> Iterator
 
 
 def supervise(run: Run, *, fresh_process: bool) -> None:
-    """Whoever holds the lock trains, should two sweeps want the same run."""
-    with FileLock(run.folder / "lock"), (run.folder / "log.txt").open("a") as log:
+    with run.lock(), ExitStack() as stack:
         if run.is_settled():
             return
+        run.set_aside_if_outdated()  # The code may have been edited while the run was waiting.
+        log = stack.enter_context((run.folder / "log.txt").open("a"))
         # Lightning would take a SLURM job for a cluster of its own, and wait for its ranks.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_")}
         if fresh_process:

@@ -1,22 +1,28 @@
-"""A run, and where its files lie. Its name is a digest of its config, so no result goes stale."""
+"""A run, and where its files lie. They count only for the config and the code that made them."""
 
 import hashlib
+import itertools
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from lightning_glorot._utils.errors import InputError, check_version
 from lightning_glorot._utils.files import write_text
+from lightning_glorot.sweeps import user_code
 from lightning_glorot.sweeps.origin import libraries
 
 RESULT_VERSION = 1
-CHECKPOINT, _ORIGIN = "last.ckpt", "origin.json"
+CHECKPOINT, JOURNAL, _ORIGIN = "last.ckpt", "code.txt", "origin.json"
+# These tell a job what to do, and one may be waiting for them in a queue.
+_INSTRUCTIONS = ("config.yaml", "values.json", _ORIGIN, "job", "lock")
 Result = dict[str, Any]
 
 
@@ -51,22 +57,55 @@ class Run:
     def steps(self) -> int | None:
         return self.config.get("trainer", {}).get("max_steps")
 
+    def lock(self, timeout: float = -1) -> FileLock:
+        """Whoever holds it trains, should two sweeps want the same run."""
+        return FileLock(self.folder / "lock", timeout)
+
     def result(self) -> Result | None:
         return read_result(self.out, self.name)
 
     def is_settled(self) -> bool:
         """A crash is tried again, since its cause may have been fixed."""
         result = self.result()
-        return result is not None and result["status"] != "crashed"
+        return result is not None and result["status"] != "crashed" and not self.is_outdated()
+
+    def is_outdated(self) -> bool:
+        """Whether the user has edited the code that made its result or its checkpoint."""
+        notes = (self.result() or {}).get("code", self._notes())
+        if notes is not None:
+            return user_code.is_edited(notes)
+        # Where no code was noted, only the times of the files can tell.
+        stored = [p for p in (self._result_path, self.folder / CHECKPOINT) if p.exists()]
+        modules, config = user_code.imported() if stored else {}, json.dumps(self.config)
+        return any(f'"{name}.' in config for name in modules) and any(
+            file.stat().st_mtime > stored[0].stat().st_mtime for file in modules.values()
+        )
+
+    def set_aside_if_outdated(self) -> None:
+        """Move what older code has made to ``outdated/``, so that the run starts again."""
+        if not self.is_outdated():
+            return
+        folders = (self.out / "outdated" / str(n) for n in itertools.count(1))
+        olds = (Run(self.config, folder) for folder in folders)
+        old = next(run for run in olds if not run.folder.exists())
+        old._write_config()
+        # The journal and the result go last, so that what a kill leaves behind is still outdated.
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.name == JOURNAL):
+            if path.name not in _INSTRUCTIONS:
+                path.rename(old.folder / path.name)
+        if self._result_path.exists():
+            old._result_path.parent.mkdir(exist_ok=True)
+            self._result_path.rename(old._result_path)
 
     def prepare(self, origin: dict[str, Any]) -> None:
         """``origin`` goes into the result, which another process or machine will write."""
-        write_text(self.out / "work" / ".gitignore", "*\n")
-        write_text(self.folder / "config.yaml", as_yaml(self.config))
+        self._write_config()
         write_text(self.folder / "values.json", json.dumps(self.values))
         write_text(self.folder / _ORIGIN, json.dumps(origin))
-        if not self.is_settled():
-            _result_path(self.out, self.name).unlink(missing_ok=True)
+        with suppress(Timeout), self.lock(timeout=0):
+            self.set_aside_if_outdated()
+        if (self.result() or {}).get("status") == "crashed":
+            self._result_path.unlink(missing_ok=True)
 
     @classmethod
     def prepared_in(cls, folder: Path) -> "Run":
@@ -92,10 +131,23 @@ class Run:
             "config": self.config,
             "libraries": libraries(),
             **(json.loads(origin.read_text()) if origin.exists() else {}),
+            **({} if (notes := self._notes()) is None else {"code": notes}),
             "metrics": {},
             **found,
         }
-        write_text(_result_path(self.out, self.name), json.dumps(_strict(result)) + "\n")
+        write_text(self._result_path, json.dumps(_strict(result)) + "\n")
+
+    @property
+    def _result_path(self) -> Path:
+        return _result_path(self.out, self.name)
+
+    def _write_config(self) -> None:
+        write_text(self.out / "work" / ".gitignore", "*\n")
+        write_text(self.folder / "config.yaml", as_yaml(self.config))
+
+    def _notes(self) -> list[str] | None:
+        journal = self.folder / JOURNAL
+        return user_code.notes_in(journal) if journal.exists() else None
 
 
 def read_result(out: Path, name: str) -> Result | None:

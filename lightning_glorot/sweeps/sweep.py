@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from lightning_glorot._utils.errors import InputError, local_folder, whole_number
 from lightning_glorot._utils.files import write_text
-from lightning_glorot._utils.text import printable, table
+from lightning_glorot._utils.text import printable, some, table
 from lightning_glorot.sweeps import origin, results, spec
 from lightning_glorot.sweeps.local import run_locally
 from lightning_glorot.sweeps.runs import Run
@@ -41,6 +41,11 @@ def sweep(
         print(_listing(runs))
         return
     complete(runs, jobs, threads, plan.slurm if slurm else None)
+    if edited := [run.name for run in runs if run.is_outdated()]:
+        raise InputError(
+            f"Your code was edited after the start of {some(edited)}, so the results cannot be "
+            "compared. They are kept. Run the same command to bring them up to date."
+        )
 
     settings = results.settings_of(runs)
     write_text(folder / "results.csv", results.runs_as_csv(settings))
@@ -68,6 +73,9 @@ def complete(
     waiting = list({run.name: run for run in runs if not run.is_settled()}.values())
     if not waiting:
         return
+    if count := sum(run.is_outdated() for run in waiting):
+        kept = waiting[0].out / "outdated"
+        print(f"Your code has changed for {count} of the runs. Their old files go to {kept}.")
     started_from = origin.of_command(waiting[0].out)
     try:
         for run in waiting:
@@ -112,7 +120,7 @@ def _listing(runs: Sequence[Run]) -> str:
             run.name,
             *map(results.as_text, run.values.values()),
             str(run.config["seed_everything"]),
-            (run.result() or {}).get("status", "to do"),
+            "outdated" if run.is_outdated() else (run.result() or {}).get("status", "to do"),
         ]
         for run in runs
     ]
