@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from benchmarks.speed.models import MODELS, mlp, paper_network
 from benchmarks.speed.timing import alternate, fit_in_turns, ratio
 from lightning_glorot import MLP, GlorotMonitor, diagnose, probe
 from lightning_glorot.statistics.reduce import SummaryBatch
-from lightning_glorot.writers.events import add_summary
+from lightning_glorot.writers.events import EventFile
 
 
 def default_monitor() -> Iterator[str]:
@@ -81,9 +82,13 @@ def one_tensor() -> Iterator[str]:
         summaries = SummaryBatch(exact)
         summaries.summarize("key", values, unsaturated=(-2, 2), percentiles=True)
         summary = summaries.fetch()[0]["key"]
-        add_summary(events, 0, {"p98": summary.percentile(0.98)}, {"h": summary.histogram()}, {})
+        own.add_values(0, {"p98": summary.percentile(0.98)}, {"h": summary.histogram()}, {})
 
-    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as events:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        SummaryWriter(folder) as events,
+        closing(EventFile(folder)) as own,
+    ):
         theirs, read, sampled, exact = alternate(
             lambda: events.add_histogram("theirs", values),
             values.sum,

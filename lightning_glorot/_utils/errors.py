@@ -41,6 +41,11 @@ def local_folder(what: str, path: str) -> Path:
     return Path(path).expanduser().absolute()
 
 
+def absolute_folder(path: str, start: Path = Path()) -> str:
+    """A local or remote folder, under a name that survives a change of the working directory."""
+    return path if "://" in path else str(start.absolute() / Path(path).expanduser())
+
+
 def check_version(what: str, found: object, supported: int) -> None:
     """Refuse stored data that a later release wrote."""
     if not isinstance(found, int) or found > supported:

@@ -1,9 +1,14 @@
-"""Write a file completely or not at all."""
+"""Write a file completely or not at all, and so that it opens again."""
 
+import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from lightning_glorot._utils.errors import InputError, describe
 
 
 @contextmanager
@@ -25,3 +30,29 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def plain_values(value: Any) -> Any:
+    """A copy made of Python's own types, which therefore loads with ``weights_only``."""
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+
+
+def load_tensors(path: str | os.PathLike[str], what: str, *, mmap: bool = False) -> Any:
+    """``torch.load`` with ``weights_only``. A damaged file can make that raise nearly anything."""
+    import torch  # TensorBoard imports this module as it starts.
+
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=mmap)
+    except Exception as error:
+        raise InputError(f"Cannot read {path} as {what}. {_cause(Path(path), error)}") from error
+
+
+def _cause(path: Path, error: Exception) -> str:
+    if not path.is_file():
+        return "There is no such file."
+    if not path.stat().st_size:
+        return "The file is empty."
+    text = describe(error)
+    if refused := re.search(r"Unsupported global: GLOBAL (\S+)", text):
+        return f"It holds a {refused[1]}, which cannot be loaded safely."
+    return f"It is damaged, or of another kind ({text.split('. ')[0].strip()})."

@@ -17,7 +17,6 @@ from lightning_glorot.callbacks.trainer_loop import TrainerLoop
 from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.measure.snapshot import Snapshot
 from lightning_glorot.monitoring.monitor import Monitor
-from lightning_glorot.writers.writer import Writer
 
 # Under manual optimization, how many batches a measurement waits for an optimizer to step.
 _PATIENCE = 64
@@ -38,11 +37,10 @@ class MonitorCallback(Callback):
 
     @override
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        def shared_writer() -> Writer | None:
-            cores = (c._core for c in trainer.callbacks if isinstance(c, MonitorCallback))
-            return next((core.writer for core in cores if core.writer), None)
+        def monitors() -> list[Monitor]:
+            return [c._core for c in trainer.callbacks if isinstance(c, MonitorCallback)]
 
-        self._core.start(loop := self.loop_class(trainer, shared_writer))
+        self._core.start(loop := self.loop_class(trainer, monitors))
         if self._core.batches.is_fixed and not self._core.batches.has_loss(loop):
             rank_zero_info(
                 "lightning-glorot: This training_step does more than compute a loss, so "
@@ -98,7 +96,7 @@ class MonitorCallback(Callback):
         core.finish()
         is_spawned = multiprocessing.parent_process() is not None and trainer.strategy.launcher
         if trainer.is_global_zero and is_spawned and core.snapshot:
-            core.guard_output(lambda: self._spawn_results.send(core.results()))
+            core.guard_output("its parent", lambda: self._spawn_results.send(core.results()))
         core.close()
 
     @override

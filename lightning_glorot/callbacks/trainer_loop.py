@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,27 +13,29 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_glorot._utils import lightning_internals, torch_internals
+from lightning_glorot._utils.errors import absolute_folder
 from lightning_glorot._utils.lightning_internals import is_instance_of
 from lightning_glorot._utils.source import definition_line
 from lightning_glorot.capture.loss import can_repeat_training_step
 from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.writers.writer import Writer
 
 _SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "max_steps", "max_epochs")
-_LONGEST_SETTING = 200
+_PLAIN = str | int | float | list | tuple | dict | None
 
 
 class TrainerLoop(TrainingLoop):
     """
     Args:
-        shared_writer: Finds the writer that another monitor of this Trainer has opened, if any.
+        monitors: Lists all monitors of this Trainer, which share one writer.
     """
 
     shows_end_of_backward = True
 
-    def __init__(self, trainer: Any, shared_writer: Callable[[], Writer | None]) -> None:
-        self._trainer, self._shared_writer = trainer, shared_writer
+    def __init__(self, trainer: Any, monitors: Callable[[], list[Monitor]]) -> None:
+        self._trainer, self._monitors, self._working_directory = trainer, monitors, Path.cwd()
         self.model = module = trainer.lightning_module
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         self.can_repeat_step = can_repeat_training_step(module)
@@ -113,47 +116,39 @@ class TrainerLoop(TrainingLoop):
         return self._trainer.precision_plugin.train_step_context()
 
     @override
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> dict[str, Any]:
+        """Of the hyperparameters, only those that the user lets Lightning give to the loggers."""
         trainer = self._trainer
         found = {name: getattr(trainer, name) for name in _SETTINGS}
-        for prefix, owner in (("model", self.model), ("data", trainer.datamodule)):
-            found |= {
-                f"{prefix}.{key}": value for key, value in getattr(owner, "hparams", {}).items()
-            }
-        shown = {
-            k: v
-            for k, v in found.items()
-            if isinstance(v, str | int | float | list | tuple | dict | None)
-        }
-        return super().settings() | {
-            key: str(value)[:_LONGEST_SETTING] for key, value in shown.items()
-        }
+        for prefix, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
+            if owner is not None and trainer.enable_autolog_hparams and owner._log_hyperparams:
+                found |= {f"{prefix}.{k}": v for k, v in owner.hparams_initial.items()}
+        return super().settings() | {k: v for k, v in found.items() if isinstance(v, _PLAIN)}
 
     @override
-    def open_writer(self, start: int) -> Writer:
+    def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
+        if shared := next((monitor.writer for monitor in self._monitors() if monitor.writer), None):
+            return shared
+        run_id = run_id or next((m.run_id for m in self._monitors() if m.run_id), None)
         loggers = [x for x in self._trainer.loggers if not is_instance_of(x, "DummyLogger")]
-
-        def folder() -> str:
-            logger, default = loggers[0], self._trainer.default_root_dir
-            # Not pathlib, which would turn s3://bucket into s3:/bucket.
-            return str(
-                logger.log_dir or f"{logger.save_dir or default}/{logger.name}/{logger.version}"
-            )
-
-        if not loggers:
-            return Writer([], None, lambda note: None)
-        return self._shared_writer() or Writer(
-            loggers, folder, rank_zero_info, start, self.settings
-        )
+        boards = [x for x in loggers if is_instance_of(x, "TensorBoardLogger")]
+        folders = list(dict.fromkeys(map(self._folder_of, boards or loggers[:1])))
+        others = [x for x in loggers if x not in boards]
+        return Writer(folders, others, show, start, run_id, self.settings())
 
     @override
-    def print(self, text: str) -> None:
-        # This goes above the progress bar, and not to Lightning's log, which many users silence.
-        self._trainer.lightning_module.print(text)
+    def note(self, text: str) -> None:
+        if any(not is_instance_of(x, "DummyLogger") for x in self._trainer.loggers):
+            rank_zero_info(text)
 
     @override
     def stop(self) -> None:
         self._trainer.should_stop = True
+
+    def _folder_of(self, logger: Any) -> str:
+        root = logger.save_dir or self._trainer.default_root_dir
+        folder = logger.log_dir or f"{root}/{logger.name}/{logger.version}"
+        return absolute_folder(str(folder), self._working_directory)
 
 
 def flattens_parameters(trainer: Any) -> bool:

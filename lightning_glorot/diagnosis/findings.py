@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_glorot._utils.files import plain_values
 from lightning_glorot._utils.text import printable
 from lightning_glorot.diagnosis import display
 from lightning_glorot.diagnosis.remedies import NewWeights
@@ -45,6 +46,11 @@ class Finding:
     consequences: tuple["Finding", ...] = ()
     step: int | None = None
     source: str | None = None
+
+    def __post_init__(self) -> None:
+        """Rules compute with NumPy, whose numbers suit neither JSON nor ``weights_only``."""
+        object.__setattr__(self, "values", plain_values(self.values))
+        object.__setattr__(self, "step", plain_values(self.step))
 
     def __str__(self) -> str:
         return display.finding_as_text(self)

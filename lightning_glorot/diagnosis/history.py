@@ -8,7 +8,7 @@ from typing import Any
 from lightning_glorot._utils.errors import check_version
 from lightning_glorot.diagnosis.findings import Finding, finding_from_dict
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 _LATEST_KEPT = 15
 _RENAMED_SINCE_VERSION_1 = {
     "start": "layers_at_start",
@@ -36,6 +36,7 @@ class History:
         absent: For a reported fault that is no longer found: since when, and by how many
             measurements.
         cleared: The reported faults that have gone, so that each is news if it comes back.
+        run_id: It tells a resumed run from a new one in the same log folder.
     """
 
     measurements: int = 0
@@ -52,6 +53,7 @@ class History:
     breaks: list[int] = field(default_factory=list)
     absent: dict[str, list[int]] = field(default_factory=dict)
     cleared: list[str] = field(default_factory=list)
+    run_id: str | None = None
 
     def is_standing(self, rule: str) -> bool:
         """Whether the user has been warned of this fault, and it has not cleared since."""

@@ -12,6 +12,7 @@ from transformers.trainer_utils import has_length
 from typing_extensions import Unpack, override
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.errors import absolute_folder
 from lightning_glorot._utils.tensors import tensors_in
 from lightning_glorot.capture.hooks import Hooks, on_output
 from lightning_glorot.measure.record.recorder import BatchPosition
@@ -48,7 +49,7 @@ class GlorotCallback(TrainerCallback, MonitorResults):
         log_dir: str | os.PathLike[str] | None = None,
         **options: Unpack[MonitorOptions],
     ) -> None:
-        self._log_dir = None if log_dir is None else os.fspath(log_dir)
+        self._log_dir = None if log_dir is None else absolute_folder(os.fspath(log_dir))
         self._watcher: Watcher | None = None
         self._monitor = DiagnosingMonitor(**options)
         self._hook: RemovableHandle | None = None
@@ -131,4 +132,4 @@ class GlorotCallback(TrainerCallback, MonitorResults):
 def _trainers_log_dir(args: Any) -> str:
     """transformers 4 has an argument for this, and transformers 5 an environment variable."""
     chosen = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
-    return os.path.expanduser(chosen) if chosen else f"{args.output_dir}/{default_logdir()}"  # noqa: PTH111
+    return chosen or f"{args.output_dir}/{default_logdir()}"

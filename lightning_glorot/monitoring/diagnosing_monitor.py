@@ -3,6 +3,7 @@
 import copy
 import os
 import shlex
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import local_folder, number_between
+from lightning_glorot._utils.files import plain_values
 from lightning_glorot._utils.ranks import on_any_rank
 from lightning_glorot._utils.text import printable
 from lightning_glorot.capture.loss import LossFn
@@ -87,14 +89,19 @@ class DiagnosingMonitor(Monitor):
         )
 
     def forget_run(self) -> None:
-        self.history, self.timeline = History(), Timeline()
+        self.history, self.timeline = History(run_id=uuid.uuid4().hex), Timeline()
+
+    @property
+    @override
+    def run_id(self) -> str | None:
+        return self.history.run_id
 
     def state_dict(self) -> dict[str, Any]:
         """One rank may be asked alone, so the steps since the last read are as it has seen them."""
         timeline = copy.deepcopy(self.timeline)
         if self.is_running:
             self._between_measurements(lambda: timeline.add(self.record.recorder.rows()))
-        return {**self.history.state_dict(), "timeline": timeline.state_dict()}
+        return plain_values({**self.history.state_dict(), "timeline": timeline.state_dict()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history = History.from_state_dict({k: v for k, v in state.items() if k != "timeline"})
@@ -371,11 +378,11 @@ class DiagnosingMonitor(Monitor):
     def _write_incidents(self, findings: list[Finding]) -> None:
         if self._incidents and (write := self._incidents.prepare(findings, self.timeline)):
             command = "lightning-glorot: To see more, run: glorot diagnose "
-            self.guard_output(lambda: self._print(command + _quoted(write())))
+            self.guard_output("incident files", lambda: self._print(command + _quoted(write())))
 
     def _print(self, text: str) -> None:
         if self.run.loop.rank == 0:
-            self.guard_output(partial(self.run.loop.print, text))
+            self.guard_output("the terminal", partial(self.run.loop.print, text))
 
 
 def _quoted(path: object) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_glorot._utils.terminal import show
 from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.measure.record.recorder import BatchPosition
@@ -72,12 +73,16 @@ class TrainingLoop(ABC):
         """The loss scale that is still in the gradients, just before this optimizer's step."""
 
     @abstractmethod
-    def open_writer(self, start: int) -> Writer:
-        """``start`` is the first step of this run."""
+    def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
+        """The arguments are those of ``Writer``."""
 
-    @abstractmethod
     def print(self, text: str) -> None:
-        """Show text to the user. Only rank 0 is asked to."""
+        """Show a finding to the user. Only rank 0 is asked to."""
+        show(text)
+
+    def note(self, text: str) -> None:
+        """Likewise, for what matters less."""
+        show(text)
 
     @abstractmethod
     def stop(self) -> None:
@@ -99,7 +104,7 @@ class TrainingLoop(ABC):
         """What makes a probe batch, if a side pass is allowed and the user has given none."""
         return None
 
-    def settings(self) -> dict[str, str]:
+    def settings(self) -> dict[str, Any]:
         """What a report compares between runs."""
         count = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
         found = {"model": type(self.model).__name__, "parameters": f"{count:,}"}

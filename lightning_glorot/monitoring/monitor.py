@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_glorot._utils.errors import describe, release_frames, whole_number
-from lightning_glorot._utils.random_state import forked_generators
 from lightning_glorot._utils.ranks import combine
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers, Selection
@@ -72,6 +71,11 @@ class Monitor:
         return "run" in vars(self)
 
     @property
+    def run_id(self) -> str | None:
+        """What a resumed run has in common with its earlier part, if the monitor keeps a state."""
+        return None
+
+    @property
     def is_measuring(self) -> bool:
         """Whether a measurement has begun and not yet ended."""
         return self._task is not None
@@ -81,7 +85,7 @@ class Monitor:
         self.measured_step = -1
         # Set at the first batch, since a loop may learn its step only after it has started us.
         self.first_step: int | None = None
-        self._is_enabled = self._can_write = True
+        self._is_enabled, self._failed_outputs = True, set[str]()
         self._task = self._error = self.writer = None
         self.batches.reset()
         if self._selection:
@@ -152,7 +156,8 @@ class Monitor:
         """Close the files. Any next ones replace what these hold from their first step on."""
         writer, self.writer, self.first_step = self.writer, None, None
         if writer:
-            self.guard_output(writer.close)
+            writer.close()
+            writer.report_failures(strict=self._strict)
 
     def results(self) -> dict[str, Any]:
         """What a spawned process sends back to its parent."""
@@ -161,16 +166,16 @@ class Monitor:
     def load_results(self, results: dict[str, Any]) -> None:
         vars(self).update(results)
 
-    def guard_output(self, action: Callable[[], None]) -> None:
-        """Run something that prints or writes. Its failure must not end the run."""
+    def guard_output(self, output: str, action: Callable[[], None]) -> None:
+        """Run something that prints or writes. Its failure ends neither the run nor the others."""
         try:
             action()
         except Exception as error:
             if self._strict:
                 raise
-            if self._can_write:
-                self._warn("stopped writing", describe(error))
-            self._can_write = False
+            if output not in self._failed_outputs:
+                self._failed_outputs.add(output)
+                self._warn(f"could not write to {output}", describe(error))
 
     def _is_scheduled(self, step: int) -> bool:
         if self._every_n_steps:
@@ -228,13 +233,17 @@ class Monitor:
 
     def _write(self, write: Callable[[Writer], None]) -> None:
         def action() -> None:
-            self.writer = self.writer or self.run.loop.open_writer(self.first_step or 0)
-            with forked_generators():  # Some loggers draw random ids.
-                write(self.writer)
+            self.writer = self.writer or self.run.loop.open_writer(
+                self.first_step or 0, self.run_id, show
+            )
+            write(self.writer)
             self.writer.report_failures(strict=self._strict)
 
-        if self.run.loop.rank == 0 and self._can_write:
-            self.guard_output(action)
+        def show(note: str) -> None:
+            self.guard_output("the terminal", lambda: self.run.loop.note(note))
+
+        if self.run.loop.rank == 0:
+            self.guard_output("its logs", action)
 
     def _warn(self, what: str, cause: str) -> None:
         warnings.warn(

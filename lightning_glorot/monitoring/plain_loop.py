@@ -1,5 +1,6 @@
 """A training loop that is only a model and its optimizers."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -8,11 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from tqdm import tqdm
 from typing_extensions import override
 
 from lightning_glorot._utils import lightning_internals, torch_internals
-from lightning_glorot._utils.errors import InputError
+from lightning_glorot._utils.errors import InputError, absolute_folder
 from lightning_glorot.capture.wrappers import unwrap
 from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.optimizers import OptimizerView, as_list, layers_of
@@ -51,7 +51,8 @@ class PlainLoop(TrainingLoop):
         self.rank, self.world_size = (
             (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
         )
-        self._log_dir, self._loss_divisor = log_dir, loss_divisor
+        self._folders = [] if log_dir is None else [absolute_folder(log_dir)]
+        self._loss_divisor = loss_divisor
         self.steps_done, self.should_stop, self.loss_is_observed = 0, False, False
         self.clips_gradients = False
         self.notes: list[NotMeasured] = []
@@ -88,13 +89,8 @@ class PlainLoop(TrainingLoop):
         return getattr(optimizer, "grad_scale", None)
 
     @override
-    def open_writer(self, start: int) -> Writer:
-        folder = None if self._log_dir is None else lambda: str(self._log_dir)
-        return Writer([], folder, self.print, start, self.settings)
-
-    @override
-    def print(self, text: str) -> None:
-        tqdm.write(text)  # Above any progress bar.
+    def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
+        return Writer(self._folders, [], show, start, run_id, self.settings())
 
     @override
     def stop(self) -> None:

@@ -51,7 +51,9 @@ def read_event_files(name: str, paths: Sequence[Path]) -> Run | None:
         (step, *(c.get(name, math.nan) for name in columns)) for step, c in sorted(curves.items())
     ]
     run.steps = [np.array(rows, STEP)]
-    run.verdict = {"findings": findings} if findings else None
+    run.verdicts = [
+        {"findings": findings[: n + 1], "step": f["step"]} for n, f in enumerate(findings)
+    ]
     return run if found else None
 
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_glorot._utils.errors import InputError, check_version
+from lightning_glorot._utils.errors import InputError, check_version, describe
+from lightning_glorot.writers.secrets import MASK, masked
 
 _RUN_FILES, _EVENT_FILES = "glorot.*.jsonl", "events.out.tfevents.*"
 _SWEEP_RESULT_VERSION = 1
+_NANOSECONDS = 10**9
 
 
 class Logs(NamedTuple):
@@ -42,29 +44,52 @@ def find_logs(roots: Sequence[Path]) -> list[Logs]:
 
 
 def read_logs(found: Sequence[Logs]) -> list[Any]:
+    """The runs. A folder's second run is called "name (2)", and so on."""
     # These need torch, which TensorBoard should not have to import as it starts.
     from lightning_glorot.viewer.event_files import read_event_files
     from lightning_glorot.viewer.run import Run
-    from lightning_glorot.viewer.run_files import read_run_files
+    from lightning_glorot.viewer.run_files import add_run_file
 
     runs = []
     for name, run_files, event_files, result in found:
-        run = read_run_files(name, run_files) if run_files else read_event_files(name, event_files)
+        earliest = read_event_files(name, _without_run_file(event_files, run_files))
+        own = [earliest] if earliest else []
+        for path in run_files:
+            add_run_file(own, name, path)
         if result:
-            run = run or Run(name)
-            run.result = _read_result(result)
-        runs += [run] if run else []
+            own = own or [Run(name)]
+            _add_result(own[-1], result)
+        for number, run in enumerate(own[1:], 2):
+            run.name = f"{name} ({number})"
+        runs += own
     return runs
 
 
-def _read_result(path: Path) -> dict[str, Any]:
+def _without_run_file(event_files: list[Path], run_files: list[Path]) -> list[Path]:
+    """The event files that may hold a run from before there were run files."""
+    if not run_files:
+        return event_files
+    if not any(path.suffix == ".glorot" for path in event_files):
+        return []  # The run files' own values are in these.
+    first_write = run_files[0].name.split(".")[1]
+    return [
+        path
+        for path in event_files
+        if path.suffix != ".glorot" and str(path.stat().st_mtime_ns + _NANOSECONDS) < first_write
+    ]
+
+
+def _add_result(run: Any, path: Path) -> None:
     try:
         result = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}).") from error
-    check_version(f"result {path}", result.get("version"), _SWEEP_RESULT_VERSION)
-    values = {**result["values"], "seed": result["seed"]}
-    return {"values": values, "metrics": result["metrics"], "status": result["status"]}
+        check_version(f"result {path}", int(result["version"]), _SWEEP_RESULT_VERSION)
+        values = {**result["values"], "seed": result["seed"]}
+        values |= {name: text for name, text in masked(values).items() if MASK in text}
+        run.result = {"values": values, "metrics": result["metrics"], "status": result["status"]}
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        run.notes.append(f"The sweep's result {path.name} is damaged ({describe(error)}).")
 
 
 def _inside(root: Path, paths: list[Path]) -> list[Path]:

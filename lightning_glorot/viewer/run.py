@@ -23,7 +23,7 @@ class Run:
     Attributes:
         columns: By statistic or histogram, and then by step.
         steps: The per-step record, in pieces.
-        verdict: The findings, and what was checked. It is ``None`` if nothing diagnosed the run.
+        verdicts: The findings so far and what was checked, each time that they changed.
         result: What a sweep has recorded: ``values``, ``metrics`` and ``status``.
         notes: What the reader should know about these logs.
     """
@@ -32,9 +32,15 @@ class Run:
     settings: dict[str, str] = field(default_factory=dict)
     columns: dict[str, dict[int, Column]] = field(default_factory=dict)
     steps: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, STEP)])
-    verdict: dict[str, Any] | None = None
+    verdicts: list[dict[str, Any]] = field(default_factory=list)
     result: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    run_id: str | None = None
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """``None`` if nothing has diagnosed the run."""
+        return self.verdicts[-1] if self.verdicts else None
 
     def add(self, statistic: str, step: int, column: Column) -> None:
         self.columns.setdefault(statistic, {})[step] = column
@@ -43,6 +49,7 @@ class Run:
         """The run has been resumed from there."""
         for statistic, by_step in self.columns.items():
             self.columns[statistic] = {n: column for n, column in by_step.items() if n < step}
+        self.verdicts = [verdict for verdict in self.verdicts if verdict["step"] < step]
         steps = np.concatenate(self.steps)
         self.steps = [steps[steps["step"] < step]]
 

@@ -1,67 +1,115 @@
-"""Reads the run files of one folder."""
+"""Reads run files. A damaged line costs what it held, and a note."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+import string
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_glorot._utils.errors import InputError, check_version
+from lightning_glorot._utils.errors import check_version
+from lightning_glorot._utils.text import some
+from lightning_glorot.diagnosis.findings import finding_from_dict
 from lightning_glorot.viewer.run import Column, Run, axis_of
 from lightning_glorot.writers.run_file import FORMAT_VERSION, HISTOGRAM, STEP, decode
+from lightning_glorot.writers.secrets import masked
+
+_BASE64 = f"{string.ascii_letters}{string.digits}+/".encode()
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
+_LISTS_OF_A_VERDICT = ("standing", "checked", "not_checked", "not_measured")
 
 
-def read_run_files(name: str, paths: Sequence[Path]) -> Run:
-    """The paths are in the order in which they were written."""
-    run, verdicts = Run(name), list[dict[str, Any]]()
-    for path in paths:
-        names: dict[str, list[str]] = {}
-        for record in _records(path, run):
-            try:
-                if record["kind"] == "start":
-                    run.forget_from(record["step"])
-                    verdicts = [v for v in verdicts if v["step"] < record["step"]]
-                    run.settings = record["settings"]
-                elif record["kind"] == "names":
-                    names = record
-                elif record["kind"] == "measurement":
-                    _add_measurement(run, record, names)
-                elif record["kind"] == "steps":
-                    run.steps.append(decode(record["rows"], STEP))
-                elif record["kind"] == "verdict":
-                    verdicts.append(record)
-            except (KeyError, TypeError, ValueError) as error:
-                raise InputError(f"{path} is damaged: it has a bad {error}.") from error
-    run.verdict = verdicts[-1] if verdicts else None
-    return run
+def add_run_file(runs: list[Run], name: str, path: Path) -> None:
+    """Continue one of a folder's runs with this file, or add a new run. The oldest comes first."""
+    try:
+        with path.open("rb") as file:
+            first = file.readline()
+            _add_lines(_run_of(runs, name, path, first), path, chain([first], file))
+    except OSError as error:
+        runs.append(Run(name, notes=[f"{path.name} cannot be read: {error.strerror}."]))
 
 
-def _add_measurement(run: Run, record: dict[str, Any], names: dict[str, list[str]]) -> None:
-    for part, dtype in (("values", "<f4"), ("histograms", HISTOGRAM)):
-        for statistic, text in record[part].items():
-            column = Column(names[axis_of(statistic)], partial(decode, text, dtype))
-            if len(text) != 4 * math.ceil(len(column.names) * np.dtype(dtype).itemsize / 3):
-                raise ValueError(f"length of {statistic}")
-            run.add(statistic, record["step"], column)
+def _run_of(runs: list[Run], name: str, path: Path, first_line: bytes) -> Run:
+    version = FORMAT_VERSION
+    try:
+        start = json.loads(first_line)
+        version, step, run_id = int(start["version"]), int(start["step"]), start.get("run")
+        settings = masked(start["settings"])
+    except _DAMAGE:
+        step, run_id, settings = 0, path.name, {}
+    check_version(f"run file {path}", version, FORMAT_VERSION)
+    # Without an id, only its first step shows that a run was resumed.
+    if not (same := [run for run in runs if run.run_id == run_id and (run_id or step)]):
+        runs += (same := [Run(name, run_id=run_id)])
+    same[-1].forget_from(step)
+    same[-1].settings = settings
+    return same[-1]
 
 
-def _records(path: Path, run: Run) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                record = json.loads(line)
-            except ValueError as error:
-                if line.endswith(b"\n"):
-                    raise InputError(f"Line {number} of {path} is damaged.") from error
+def _add_lines(run: Run, path: Path, lines: Iterable[bytes]) -> None:
+    names: dict[str, list[str]] = {}
+    damaged = []
+    for number, line in enumerate(lines, 1):
+        try:
+            _add_record(run, json.loads(line), names)
+        except _DAMAGE:
+            if line.endswith(b"\n"):
+                damaged.append(str(number))
+            else:
                 run.notes.append(
                     f"{path.name} is cut off in line {number}, as happens when a run is killed or "
                     "is still writing. The report has everything before that."
                 )
-                return
-            if number == 1:
-                found = record.get("version") if isinstance(record, dict) else None
-                check_version(f"run file {path}", found, FORMAT_VERSION)
-            yield record
+    if damaged:
+        run.notes.append(
+            f"{path.name} is damaged in line {some(damaged)}. The report lacks the measurements, "
+            "steps or findings that were there."
+        )
+
+
+def _add_record(run: Run, record: dict[str, Any], names: dict[str, list[str]]) -> None:
+    match record["kind"]:
+        case "start":
+            int(record["version"]), int(record["step"]), record["settings"].items()
+        case "names":
+            names |= {axis: list(map(str, record[axis])) for axis in ("layers", "parameters")}
+        case "measurement":
+            step = int(record["step"])
+            columns = {
+                statistic: _column(text, np.dtype(dtype), names, axis_of(statistic))
+                for part, dtype in (("values", "<f4"), ("histograms", HISTOGRAM))
+                for statistic, text in record[part].items()
+            }
+            for statistic, column in columns.items():
+                run.add(statistic, step, column)
+        case "steps":
+            _count(record["rows"], STEP)
+            run.steps.append(decode(record["rows"], STEP))
+        case "verdict":
+            findings = [finding_from_dict(finding).to_dict() for finding in record["findings"]]
+            lists = {key: record[key] for key in _LISTS_OF_A_VERDICT}
+            run.verdicts.append({"step": int(record["step"]), "findings": findings, **lists})
+        case kind:
+            raise ValueError(kind)
+
+
+def _column(text: str, dtype: np.dtype, names: dict[str, list[str]], axis: str) -> Column:
+    count = _count(text, dtype)
+    if axis not in names:  # The line with the names was lost.
+        names[axis] = [f"#{number + 1}" for number in range(count)]
+    if count != len(names[axis]):
+        raise ValueError("The values do not fit the names.")
+    return Column(names[axis], partial(decode, text, dtype))
+
+
+def _count(text: str, dtype: np.dtype) -> int:
+    """How many items this Base64 holds. Checking it takes less time than decoding it."""
+    digits = text.encode().rstrip(b"=")
+    count = len(digits) * 3 // 4 // dtype.itemsize
+    if digits.translate(None, _BASE64) or len(text) != 4 * math.ceil(count * dtype.itemsize / 3):
+        raise ValueError("This is no array in Base64.")
+    return count

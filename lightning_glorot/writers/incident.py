@@ -1,6 +1,5 @@
 """The incident file: what is needed to look into a broken run afterwards."""
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_glorot._utils.errors import InputError, check_version, describe
-from lightning_glorot._utils.files import atomic_path
+from lightning_glorot._utils.files import atomic_path, load_tensors
 from lightning_glorot._utils.tensors import is_record, is_sharded, tensors_in
 from lightning_glorot._utils.text import table
 from lightning_glorot.diagnosis.findings import Finding, finding_from_dict
@@ -50,16 +49,17 @@ class Incident:
 
     @classmethod
     def load(cls, path: Path) -> "Incident":
-        try:
-            stored = torch.load(path, "cpu", weights_only=True, mmap=True)
-        except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-            cause = describe(error).partition("\n")[0]
-            raise InputError(f"Cannot read {path} as an incident file. {cause}") from error
+        stored = load_tensors(path, "an incident file", mmap=True)
         if not isinstance(stored, dict) or stored.get("kind") != _KIND:
             raise InputError(f"{path} is no incident file. Pass a checkpoint as --ckpt_path.")
-        check_version("incident file", stored.get("version"), FORMAT_VERSION)
-        stored["finding"] = finding_from_dict(stored["finding"])
-        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        check_version(f"incident file {path}", stored.get("version"), FORMAT_VERSION)
+        try:
+            stored["finding"] = finding_from_dict(stored["finding"])
+            incident = cls(**{field.name: stored[field.name] for field in fields(cls)})
+            str(incident)  # This reads every field.
+        except Exception as error:
+            raise InputError(f"The incident file {path} is damaged ({describe(error)}).") from error
+        return incident
 
     def __str__(self) -> str:
         columns = [name for name in _COLUMNS_SHOWN if not self.record[name].isnan().all()]

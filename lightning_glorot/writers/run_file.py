@@ -21,8 +21,11 @@ from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
 from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
 from lightning_glorot.statistics.histogram import Histogram
+from lightning_glorot.writers.log_file import LogFile
+from lightning_glorot.writers.secrets import masked
 
 FORMAT_VERSION = 1
+LONGEST_SETTING = 200
 BINS = 48
 # A histogram has equal bins between its extremes, and its tallest bin has a height of 255.
 HISTOGRAM = np.dtype([("low", "<f4"), ("high", "<f4"), ("heights", "u1", BINS)])
@@ -34,16 +37,20 @@ _SHARES, _LARGEST = np.linspace(0, 1, BINS + 1), float(np.finfo("f4").max)
 class RunFile:
     """
     Args:
-        start: The step at which this run begins. It replaces what earlier files hold from there on.
+        start: The first step. The file replaces what earlier files of its run hold from there on.
+        settings: What sets this run apart from others. Credentials in them are masked.
+        run_id: The same for each file of one run, or ``None`` if the run keeps no state.
     """
 
-    def __init__(self, folder: str, start: int, settings: Mapping[str, str]) -> None:
-        path = f"{folder}/glorot.{time.time_ns()}.{os.getpid()}.jsonl"
-        self._file = fsspec.filesystem(fsspec.utils.get_protocol(path), auto_mkdir=True).open(
-            path, "wb"
-        )
+    def __init__(
+        self, folder: str, start: int, settings: Mapping[str, Any], run_id: str | None = None
+    ) -> None:
+        self._file = LogFile(f"{folder}/glorot.{time.time_ns()}.{os.getpid()}.jsonl", _open_remote)
         self._latest: dict[str, Any] = {}
-        self._append("start", version=FORMAT_VERSION, step=start, settings=settings)
+        shown = {name: text[:LONGEST_SETTING] for name, text in masked(settings).items()}
+        self._first_line = _line(
+            "start", version=FORMAT_VERSION, step=start, run=run_id, settings=shown
+        )
 
     def add_snapshot(self, snapshot: Snapshot, step: int) -> None:
         matrices = {name: s for name, s in snapshot.parameters.items() if len(s.shape) > 1}
@@ -87,8 +94,16 @@ class RunFile:
             self._append(kind, **dict(extra), **fields)
 
     def _append(self, kind: str, **fields: Any) -> None:
-        self._file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-        self._file.flush()
+        first_line, self._first_line = self._first_line, b""
+        self._file.append(first_line + _line(kind, **fields))
+
+
+def _line(kind: str, **fields: Any) -> bytes:
+    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+
+
+def _open_remote(path: str) -> Any:
+    return fsspec.filesystem(fsspec.utils.get_protocol(path), auto_mkdir=True).open(path, "wb")
 
 
 def encode(array: np.ndarray) -> str:

@@ -379,3 +379,17 @@ def test_a_stored_incident_opens_and_other_files_are_refused(monkeypatch, capsys
     problems = {"later.pt": "Upgrade", "cut.pt": "Cannot read", "none.pt": "Cannot read"}
     for name, words in (problems | {FIXTURES / "mlp_v1.ckpt": "no incident file"}).items():
         assert glorot(monkeypatch, "diagnose", name) == 2 and words in capsys.readouterr().err
+
+
+def test_a_garbled_incident_file_is_named_with_the_cause(monkeypatch, capsys):
+    path, noise = FIXTURES / "incident_v1.pt", np.random.default_rng(0)
+    Path("empty.pt").touch()
+    torch.save(torch.load(path) | {"record": {}}, "fields.pt")
+    for name, words in {"empty.pt": "is empty", "fields.pt": "is damaged"}.items():
+        assert glorot(monkeypatch, "diagnose", name) == 2
+        assert name in (message := capsys.readouterr().err) and words in message
+    content = path.read_bytes()
+    for start in range(0, 2000, 40):
+        Path("bad.pt").write_bytes(content[:start] + noise.bytes(4) + content[start + 4 :])
+        status = glorot(monkeypatch, "diagnose", "bad.pt")
+        assert status == 1 or "bad.pt" in capsys.readouterr().err

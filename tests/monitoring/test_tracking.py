@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 import lightning_glorot as lg
 from tests import designs
 from tests.helpers import FIXTURES, Task, make_trainer, read_events
-from tests.monitoring.test_bit_identity import Manual
+from tests.monitoring.test_bit_identity import Manual, scaler
 
 
 @pytest.fixture
@@ -51,23 +52,25 @@ def test_a_finding_is_reported_once_in_both_places_and_not_again_after_a_resume(
     assert all(line[:4] == b"    " for line in event.tensor_proto.string_val[0].splitlines())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_history_opens_whole_and_a_later_one_is_refused(version):
     stored, monitor = (
         json.loads((FIXTURES / f"history_v{version}.json").read_text()),
         lg.GlorotMonitor(),
     )
-    expected = lg.GlorotMonitor().state_dict() | json.loads(
-        (FIXTURES / f"history_v{max(version, 2)}.json").read_text()
+    expected = (
+        lg.GlorotMonitor().state_dict()
+        | {"run_id": None}
+        | json.loads((FIXTURES / f"history_v{max(version, 2)}.json").read_text())
     )
     monitor.load_state_dict(stored)
     new_in_version_2 = {"findings": [], "series": {}, "validations": 0}
     assert monitor.state_dict() == expected | (new_in_version_2 if version == 1 else {}) | {
-        "version": 3
+        "version": 4
     }
     assert [f.rule for f in monitor.findings] == ["vanishing_gradients"] * (version > 1)
     with pytest.raises(ValueError, match="Upgrade"):
-        monitor.load_state_dict({**stored, "version": 4})
+        monitor.load_state_dict({**stored, "version": 5})
 
 
 @pytest.mark.parametrize("name", ["zero_branches_and_head", "lora", "zero head", "post-norm"])
@@ -148,3 +151,21 @@ def test_the_top_sigmoid_sinks_as_in_the_paper():
     make_trainer(monitor, max_steps=501, limit_val_batches=0).fit(model, lg.ShapesetDataModule())
     finding = monitor.diagnosis.findings[0]
     assert finding.layers == ("activations.3",) and "has sunk from 0.50" in finding.message
+
+
+def test_a_finding_leaves_the_users_checkpoint_loadable():
+    class Overflowing(Task):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx >= 40 and batch_idx % 3:
+                loss.register_hook(lambda gradient: gradient * torch.inf)
+            return loss
+
+    (net, batch), monitor = designs.dense(1, nn.Tanh), lg.GlorotMonitor(strict=True)
+    trainer = fit(Overflowing(net), batch, monitor, max_steps=90, plugins=[scaler("cpu")])
+    assert "precision" in [finding.rule for finding in monitor.findings]
+    # Whatever a rule may come to remember.
+    monitor._core.history.series["x"] = [[np.int64(1), np.float32(2), torch.tensor(3.0)]]
+    trainer.save_checkpoint("last.ckpt")
+    state = torch.load("last.ckpt", weights_only=True)["callbacks"][monitor.state_key]
+    assert state["series"]["x"] == [[1, 2, 3]]

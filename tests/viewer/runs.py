@@ -25,7 +25,7 @@ def train(folder, model=None, steps=9, lr=0.1, state=None, inputs=lambda step, x
     """Returns the monitor, each step's loss, and the monitor's state before each step."""
     model = network() if model is None else model
     optimizer, losses, states = torch.optim.SGD(model.parameters(), lr), [], []
-    with watch(model, optimizer, log_dir=folder, strict=True, **options) as monitor:
+    with watch(model, optimizer, log_dir=folder, **{"strict": True} | options) as monitor:
         if state:
             monitor.load_state_dict(state)
         for step in range(steps):

@@ -1,6 +1,8 @@
 """What a report holds, whichever logs it is made from."""
 
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -84,20 +86,71 @@ def test_a_file_that_is_cut_off_anywhere_gives_all_that_came_before():
     assert counts == sorted(counts) and set(counts) >= {0, 1, 4}
 
 
+def test_a_newer_file_gets_a_message(glorot):  # noqa: F811
+    train("logs", steps=1)
+    run_file().write_text(run_file().read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(SystemExit, match=r"(?i)upgrade"):
+        glorot("report", "logs")
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("old", "new", "steps"),
     [
-        ('"version": 1', '"version": 2', "(?i)upgrade"),
-        ('{"kind": "names"', "garbage", r"Line \d+ of .* is damaged"),
-        ('"values"', '"other"', "is damaged"),
-        ('"activation_std": "', '"activation_std": "AAAA', "is damaged"),
+        ('{"kind": "start"', "garbage", [0, 1, 2]),
+        ('"version": 1', '"version": null', [0, 1, 2]),
+        ('{"kind": "names"', "garbage", [0, 1, 2]),
+        ('"values"', '"other"', [1, 2]),
+        ('"activation_std": "', '"activation_std": "AAAA', [1, 2]),
+        ('"findings": []', '"findings": [1]', [0, 1, 2]),
+        ('"rows": "A', '"rows": "?', [0, 1, 2]),
     ],
 )
-def test_a_newer_or_damaged_file_gets_a_message(glorot, old, new, message):  # noqa: F811
-    train("logs", steps=1)
-    run_file().write_text(run_file().read_text().replace(old, new))
-    with pytest.raises(SystemExit, match=message):
-        glorot("report", "logs")
+def test_a_damaged_line_costs_only_itself(old, new, steps):
+    train("logs", steps=3)
+    run_file().write_text(run_file().read_text().replace(old, new, 1))
+    (run,) = runs_in(page := report("logs"))
+    assert run["steps"] == steps and len(run["names"]["layers"]) == 3
+    assert f"{run_file().name} is damaged in line" in page.notes[0]
+
+
+def test_no_damage_to_one_run_blocks_the_report():
+    train("logs/a", network(10, nn.Sigmoid), steps=2)
+    train("logs/b", steps=2)
+    path, noise = next(Path("logs/a").glob("*.jsonl")), np.random.default_rng(0)
+    content, (_, intact) = path.read_bytes(), runs_in(report("logs"))
+    for start in range(50, len(content), len(content) // 60):
+        junk = noise.bytes(noise.choice([1, 8, 4096]))
+        path.write_bytes(content[:start] + junk + content[start + len(junk) :])
+        assert runs_in(report("logs"))[1] == intact
+
+
+def test_a_new_run_in_the_same_folder_hides_nothing_and_each_can_be_resumed():
+    _, first, states = train("logs", network(10, nn.Sigmoid))
+    _, second, _ = train("logs", steps=4)
+    _, resumed, _ = train("logs", network(10, nn.Sigmoid), steps=2, state=states[3])
+    bad, good = runs_in(report("logs"))
+    assert (bad["name"], good["name"]) == ("logs", "logs (2)")
+    assert bad["verdict"]["findings"] and not good["verdict"]["findings"]
+    assert list(curve(bad, "loss").values()) == pytest.approx(first[:3] + resumed)
+    assert list(curve(good, "loss").values()) == pytest.approx(second)
+
+
+@pytest.mark.parametrize("stored", ["run_v1", "events_v1"])
+def test_a_new_run_does_not_hide_one_of_an_earlier_release(stored):
+    for path in shutil.copytree(FIXTURES / stored, Path("logs")).iterdir():
+        os.utime(path, (1.7e9, 1.7e9))
+    (before,) = runs_in(report("logs"))
+    train("logs", steps=2)
+    assert before in runs_in(page := report("logs")) and page.runs == ("logs", "logs (2)")
+
+
+def test_a_run_from_before_run_ids_is_resumed():
+    _, first, states = train("logs")
+    run_file().write_text(re.sub(r'"run": "\w+", ', "", run_file().read_text()))
+    state = {k: v for k, v in states[3].items() if k != "run_id"} | {"version": 3}
+    _, second, _ = train("logs", steps=2, state=state)
+    (run,) = runs_in(report("logs"))
+    assert list(curve(run, "loss").values()) == pytest.approx(first[:3] + second)
 
 
 @pytest.mark.parametrize(
