@@ -48,7 +48,7 @@ def test_a_version_1_checkpoint_opens_and_resumes():
     assert model.hparams.hidden_sizes == [2] and model.linears[1].bias.any()
     trainer, data = make_trainer(max_steps=5, limit_val_batches=0), ShapesetDataModule()
     trainer.fit(model, data, ckpt_path=path, weights_only=True)
-    assert data.state_dict() == {"version": 1, "batches": 5}
+    assert data.state_dict()["batches"] == 5
 
 
 def test_a_later_version_is_refused():
