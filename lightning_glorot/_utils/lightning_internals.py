@@ -72,6 +72,16 @@ def as_training_batch(trainer: Any, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
+def combined_loader(trainer: Any) -> Any:
+    """The CombinedLoader from which the training loop reads, also if it has only one loader."""
+    return trainer.fit_loop._combined_loader
+
+
+def without_limits(combined: Any) -> Any:
+    """A new CombinedLoader of the same loaders and mode, which reads them to their ends."""
+    return type(combined)(combined.iterables, combined._mode)
+
+
 def step_plateau_schedulers(trainer: Any, interval: str) -> None:
     """Do now what the loop does once all callbacks have seen the step's or the epoch's end."""
     loop = trainer.fit_loop.epoch_loop

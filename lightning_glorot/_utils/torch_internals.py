@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 from typing import Any
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lightning_glorot._utils.tensors import is_sharded
+from lightning_glorot._utils.tensors import is_sharded, tensors_in
 
 
 def in_backward() -> bool:
@@ -45,6 +45,22 @@ class DispatchMode(TorchDispatchMode):
 def operator_arguments(operator: Any) -> list[Any]:
     """Those of its schema. A higher-order operator has none."""
     return getattr(getattr(operator, "_schema", None), "arguments", [])
+
+
+def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The arguments that this call of an operator changes in place."""
+    for index, name in _outputs_among_arguments(operator):
+        yield from tensors_in(args[index] if index < len(args) else kwargs.get(name))
+
+
+@functools.cache
+def _outputs_among_arguments(operator: Any) -> list[tuple[int, str]]:
+    undeclared = ("running_mean", "running_var")  # Batch norm's schemas do not mark these.
+    return [
+        (index, argument.name)
+        for index, argument in enumerate(operator_arguments(operator))
+        if getattr(argument.alias_info, "is_write", False) or argument.name in undeclared
+    ]
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
@@ -161,6 +177,32 @@ def memory_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def wraps_tensors(tensor: Tensor) -> bool:
+    """Whether its class keeps the values in other tensors, as quantized weights often do."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def has_dense_memory(tensor: Tensor) -> bool:
+    """Whether a storage, an offset and strides say all there is to say about its values."""
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or wraps_tensors(tensor)
+    return tensor.layout == torch.strided and not is_special
+
+
+def set_memory(tensor: Tensor, storage: Any) -> None:
+    """Make a tensor the same view of another storage, unseen by autograd and by its class."""
+    with torch._C.DisableTorchFunction():
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        tensor.data = tensor.data.new_empty(0).set_(storage, *layout)
+
+
+def copy_gradient_hooks(tensor: Any, twin: Tensor, copy: Callable[[Any], Any]) -> None:
+    if twin.requires_grad:
+        for hook in (tensor._backward_hooks or {}).values():
+            twin.register_hook(copy(hook))
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            twin.register_post_accumulate_grad_hook(copy(hook))
+
+
 def is_flattened(parameter: Tensor) -> bool:
     """Whether FSDP1 or DeepSpeed's third stage keeps this parameter in a flat, sharded buffer."""
     return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
@@ -209,6 +251,11 @@ def _is_compiled(value: Any) -> bool:
     """torch.compiler.disable leaves the same mark as torch.compile, and one more."""
     marks = vars(value) if isinstance(value, FunctionType) else ()
     return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
+
+
+def uncompiled_function(function: Any) -> Any:
+    """What ``torch.compile`` has wrapped in this function, or ``None`` for any other."""
+    return function._torchdynamo_orig_callable if _is_compiled(function) else None
 
 
 def graphs_compiled() -> int:

@@ -1,14 +1,19 @@
 """Runs the search for a learning rate inside a Trainer of its own, which is like the user's."""
 
-import copy
 import logging
 import math
+import signal
 import warnings
+from collections import UserList
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 from typing_extensions import override
 
@@ -19,7 +24,8 @@ from lightning_glorot.callbacks.both_lightnings import Callback
 from lightning_glorot.callbacks.initialize import Initialize
 from lightning_glorot.capture.isolation import silence_logs
 from lightning_glorot.capture.loss import can_repeat_training_step, scalar_loss
-from lightning_glorot.tuning.batches import position_kept
+from lightning_glorot.capture.private_copy import Muted
+from lightning_glorot.tuning.batches import check_loader, has_several_loaders
 from lightning_glorot.tuning.learner import Learner
 from lightning_glorot.tuning.result import LearningRateSearch
 from lightning_glorot.tuning.schedule import Scheduler
@@ -28,7 +34,23 @@ Find = Callable[[Learner], LearningRateSearch]
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _LOGS = (*_PACKAGES, "lightning.fabric", "lightning_fabric")
 _SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
-_OFF = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+_OFF = (
+    *("logger", "enable_autolog_hparams"),
+    *("enable_checkpointing", "enable_progress_bar", "enable_model_summary"),
+)
+
+
+class CombinedBatches:
+    """The batches of one loader or of several, as a Trainer would combine them."""
+
+    def __init__(self, loaders: Any) -> None:
+        is_combined = lightning_internals.is_instance_of(loaders, "CombinedLoader")
+        self._combined = loaders if is_combined else CombinedLoader(loaders, "max_size_cycle")
+        for loader in self._combined.flattened:
+            check_loader(loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in lightning_internals.without_limits(self._combined))
 
 
 class TrainerLearner(Learner):
@@ -40,15 +62,17 @@ class TrainerLearner(Learner):
                 f"Expected the model to have one optimizer, got {len(trainer.optimizers)}."
             )
         self._trainer, self.model = trainer, trainer.lightning_module
-        self.optimizer, self.loader = trainer.optimizers[0], trainer.train_dataloader
+        self.optimizer = trainer.optimizers[0]
+        self.loader = CombinedBatches(lightning_internals.combined_loader(trainer))
         self.batches_in_a_step = trainer.accumulate_grad_batches
-        self.scaler = getattr(trainer.precision_plugin, "scaler", None)
         epoch = min(trainer.num_training_batches / self.batches_in_a_step, trainer.max_steps)
         self.schedulers = [
             Scheduler(c.scheduler, c.frequency * (math.ceil(epoch) if c.interval == "epoch" else 1))
             for c in trainer.lr_scheduler_configs
         ]
-        self.loss_fn = lambda _, batch: self.loss(batch)
+
+    def loss_fn(self, model: Any, batch: Any) -> Tensor | None:
+        return self.loss(batch)
 
     @override
     def prepare(self, batch: Any) -> Any:
@@ -64,6 +88,7 @@ class TrainerLearner(Learner):
         module: Any = self.model
         strategy, losses = self._trainer.strategy, list[Any]()
 
+        @torch.enable_grad()  # Adafactor, for one, calls it under no_grad.
         def closure() -> Any:
             self.optimizer.zero_grad()
             own = []
@@ -86,39 +111,44 @@ class _Finished(Exception):
 class _Search(Callback):
     def __init__(self, find: Find) -> None:
         self._find = find
-        self.outcome: LearningRateSearch | BaseException = InputError("The data gave no batch.")
+        self.outcome: LearningRateSearch | Exception = InputError("The data gave no batch.")
 
     @override
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        # Each trial copies the Trainer, and must not copy the search along with it.
+        trainer.callbacks = [other for other in trainer.callbacks if other is not self]
         try:
             silence_logs(pl_module)
             pl_module.on_train_batch_start(batch, batch_idx)  # It may set the weights from data.
             self.outcome = self._find(TrainerLearner(trainer))
-        except BaseException as error:  # Lightning would end the process at a Ctrl-C.
+        except Exception as error:  # Lightning would take a StopIteration for the epoch's end.
             self.outcome = error
         raise _Finished
 
 
 def find_in_trainer(
-    model: Any, data: Any, given: Any, max_steps: int, find: Find
+    find: Find, max_steps: int, model: Any, data: Any, given: Any
 ) -> LearningRateSearch:
-    """The caller restores the model."""
+    """It changes the model, the data and parts of the given Trainer, so pass it copies."""
     if not can_repeat_training_step(model):
         raise InputError(
             "This training_step steps the optimizers or reads the loader itself. To search for one "
             "of its networks, pass that network with optimizer= and loss_fn=."
         )
     search, is_module = _Search(find), hasattr(data, "train_dataloader")
-    initializers = [
-        copy.copy(c) for c in getattr(given, "callbacks", ()) if isinstance(c, Initialize)
-    ]
-    with _quiet(), _detached(data), position_kept(None if is_module else data) as loader:
+    initializers = [c for c in getattr(given, "callbacks", ()) if isinstance(c, Initialize)]
+    if isinstance(data, list | tuple) and not has_several_loaders(data):
+        data = UserList(data)  # Lightning would take each batch of a list for a loader.
+    with _quiet(), TemporaryDirectory() as folder, _interruptible():
         trainer = _trainer_like(given, model, max_steps, [*initializers, search])
-        with suppress(_Finished):
-            trainer.fit(model, loader, datamodule=data if is_module else None)
-    if isinstance(search.outcome, BaseException):
+        trainer.loggers = _muted_loggers(given, folder)
+        device = trainer.strategy.root_device  # The model may not be there yet.
+        others = [] if device.type == "cpu" else [device]
+        with suppress(_Finished), torch.random.fork_rng(others, device_type=device.type):
+            trainer.fit(model, **{"datamodule" if is_module else "train_dataloaders": data})
+    if isinstance(search.outcome, Exception):
         raise search.outcome
     return search.outcome
 
@@ -142,7 +172,7 @@ def _trainer_like(given: Any, model: Any, max_steps: int, callbacks: list[Any]) 
     limit, ranks = given.limit_train_batches, given.world_size
     return cls(
         **options,
-        plugins=copy.deepcopy(given.precision_plugin),
+        plugins=given.precision_plugin,
         max_epochs=given.max_epochs,
         limit_train_batches=limit * ranks if isinstance(limit, int) else limit,
         accumulate_grad_batches=given.accumulate_grad_batches * ranks,
@@ -151,15 +181,24 @@ def _trainer_like(given: Any, model: Any, max_steps: int, callbacks: list[Any]) 
     )
 
 
+def _muted_loggers(given: Any, folder: str) -> list[Any]:
+    """A module may write to its logger, or to that logger's folder."""
+    classes = [logger.__class__ for logger in given.loggers] if given else [TensorBoardLogger]
+    folders = dict.fromkeys(("log_dir", "save_dir", "root_dir"), folder)
+    return [Muted(cls, name="search", version=0, **folders) for cls in classes]
+
+
 @contextmanager
-def _detached(data: Any) -> Iterator[None]:
-    """A DataModule keeps what its ``setup`` has loaded, and not our Trainer."""
-    trainer = getattr(data, "trainer", None)
+def _interruptible() -> Iterator[None]:
+    """At a Ctrl-C, Lightning ends the process and ignores any further Ctrl-C."""
+    handler = signal.getsignal(signal.SIGINT)
     try:
         yield
-    finally:
-        if hasattr(data, "trainer"):
-            data.trainer = trainer
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise error.__context__ from None
 
 
 @contextmanager

@@ -7,12 +7,15 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities import CombinedLoader
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.random_state import forked_generators
+from lightning_glorot.capture.private_copy import PrivateCopy
 from lightning_glorot.cli.diagnosing import load_weights
 from lightning_glorot.training.cli import TrainingCLI
 from lightning_glorot.training.learning_rate import find_learning_rate
@@ -52,7 +55,7 @@ class _SearchTrainer(Trainer):
                 source.prepare_data()
                 source.setup("fit")
                 loader, limit = source.train_dataloader(), self.limit_train_batches
-            batches = len(loader) / self.world_size if hasattr(loader, "__len__") else math.inf
+                batches = _length(loader) / self.world_size
             batches = min(batches, limit) if isinstance(limit, int) else batches * limit
             if batches < math.inf:
                 limits.append(
@@ -61,6 +64,14 @@ class _SearchTrainer(Trainer):
         if not limits:
             raise InputError("The length of the run is not known. Set --trainer.max_steps.")
         return min(limits)
+
+
+def _length(loaders: Any) -> float:
+    """How many batches an epoch has. A CombinedLoader can say so only once it has started."""
+    with PrivateCopy() as private:
+        if not isinstance(loaders := private.of(loaders), CombinedLoader):
+            loaders = CombinedLoader(loaders, "max_size_cycle")
+        return sized_len(iter(loaders)) or math.inf
 
 
 class FindLearningRateCLI(TrainingCLI):

@@ -1,19 +1,14 @@
-"""The same batches for every trial, from a loader that stays where it was."""
+"""What the search accepts as data, and how it reads it."""
 
-import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import InputError
-from lightning_glorot.capture.host_backup import HostBackup
+from lightning_glorot._utils.lightning_internals import is_instance_of
 
 
 def check_loader(loader: Any) -> None:
-    if isinstance(loader, Iterator):
+    if isinstance(loader, Iterator) and not is_instance_of(loader, "CombinedLoader"):
         raise InputError(
             f"The data is a {type(loader).__name__}, which cannot be read again for each trial. "
             "Pass a DataLoader or a list of batches."
@@ -22,20 +17,19 @@ def check_loader(loader: Any) -> None:
         raise InputError(f"Expected data to be a loader or a DataModule, got {loader!r}.")
 
 
-@contextmanager
-def position_kept(loader: Any) -> Iterator[Any]:
-    """Yields a loader to read in place of this one. Its generators and samplers are put back."""
-    if isinstance(loader, list | tuple | None):
-        yield loader
-        return
-    twin, parts = copy.copy(loader), [loader]
-    if isinstance(loader, DataLoader):
-        torch_internals.forget_workers(twin)
-        stream = loader.dataset if isinstance(loader.dataset, IterableDataset) else None
-        inner = getattr(loader.batch_sampler, "sampler", None)
-        parts = [loader, loader.sampler, loader.batch_sampler, inner, stream]
-    with HostBackup([*parts, *(getattr(part, "generator", None) for part in parts)]):
-        yield twin
+def has_several_loaders(data: Any) -> bool:
+    """Whether this is a dict or a list of loaders, and not a loader or a list of batches."""
+    return isinstance(data, Mapping) or (isinstance(data, list | tuple) and _are_loaders(data))
+
+
+def _are_loaders(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _are_loaders(list(value.values()))
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_are_loaders, value))
+    # Tensors, arrays, graphs and text are iterable too.
+    is_batch = isinstance(value, str | bytes) or hasattr(value, "to") or hasattr(value, "shape")
+    return isinstance(value, Iterable) and not is_batch
 
 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -17,7 +18,6 @@ class Learner(ABC):
     """
     Attributes:
         batches_in_a_step: More than one under gradient accumulation.
-        scaler: A GradScaler, or ``None``.
         loss_fn: What ``diagnose`` needs to compute the same loss.
     """
 
@@ -26,7 +26,6 @@ class Learner(ABC):
     schedulers: Sequence[Scheduler]
     loader: Iterable[Any]
     batches_in_a_step = 1
-    scaler: Any = None
     loss_fn: Any
 
     def prepare(self, batch: Any) -> Any:
@@ -62,6 +61,7 @@ class PlainLearner(Learner):
     def update(self, batches: Sequence[Any]) -> Tensor | None:
         losses: list[Any] = []
 
+        @torch.enable_grad()  # Adafactor, for one, calls it under no_grad.
         def closure() -> Any:
             self.optimizer.zero_grad()
             losses.append(loss := self.loss(self.prepare(batches[0])))

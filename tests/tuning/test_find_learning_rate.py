@@ -17,6 +17,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_glorot as lg
+from lightning_glorot.cli.finding_lr import _SearchTrainer
 from lightning_glorot.cli.main import main
 from lightning_glorot.tuning.search import rounded
 from tests import designs
@@ -138,10 +139,10 @@ def test_the_trainers_settings_the_groups_and_an_epoch_schedule_are_used(device)
 
 
 class Fails(Task):
-    fail, calls = None, None
+    fail = None
 
     def training_step(self, batch, batch_idx):
-        if self.fail and next(self.calls) == 50:
+        if self.fail and self.steps == 20:
             self.fail()
         return super().training_step(batch, batch_idx)
 
@@ -153,7 +154,7 @@ def interrupt():
 @pytest.mark.parametrize("in_lightning", [False, True])
 @pytest.mark.parametrize(
     ("fail", "error"),
-    [(None, None), (interrupt, KeyboardInterrupt), (lambda: 1 / 0, ZeroDivisionError)],
+    [(None, None), (interrupt, KeyboardInterrupt), (lambda: next(iter(())), StopIteration)],
 )
 def test_everything_is_left_as_it_was(in_lightning, fail, error):
     def train(search):
@@ -161,7 +162,7 @@ def test_everything_is_left_as_it_was(in_lightning, fail, error):
         task.loss(next(iter(data))).backward()
         task.net[3].eval()
         if search:
-            task.fail, task.calls = fail, iter(range(9999))
+            task.fail = fail
             options = (
                 {"trainer": make_trainer(precision="64-true")}
                 if in_lightning
@@ -251,6 +252,14 @@ def test_the_command_takes_the_arguments_of_fit(monkeypatch, capsys):
     main()
     found = json.loads(capsys.readouterr().out)
     assert found["low"] <= found["lr"] <= found["high"] < 1 and found["updates"] <= 60
+
+
+def test_the_command_counts_the_steps_of_several_loaders():
+    class TwoSources(Task):
+        def train_dataloader(self):
+            return {"a": loader(), "b": DataLoader(range(9))}
+
+    assert _SearchTrainer(max_epochs=3, logger=False)._planned_steps(TwoSources(None), None) == 192
 
 
 def test_the_preconditioned_sharpness_matches_a_dense_hessian():
