@@ -58,7 +58,7 @@ class _WithUncountedHost(InitializationTarget):
 def initialization_peak(model: nn.Module, batch: Any) -> float:
     """Of ``initialize(model, "auto", batch)``, in units of the weights."""
     target = _WithUncountedHost(model, batch)
-    work = partial(apply_strategy, Auto(), target, together=True, must_improve=True)
+    work = partial(apply_strategy, Auto(), target, together=True, overwrite=True)
     return peak(model, work) / weight_bytes(model)
 
 

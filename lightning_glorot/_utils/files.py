@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_glorot._utils.errors import InputError, describe
 
 
@@ -37,14 +39,19 @@ def plain_values(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
-def load_tensors(path: str | os.PathLike[str], what: str, *, mmap: bool = False) -> Any:
+def load_tensors(path: str | os.PathLike[str], failure: str, *, mmap: bool = False) -> Any:
     """``torch.load`` with ``weights_only``. A damaged file can make that raise nearly anything."""
-    import torch  # TensorBoard imports this module as it starts.
-
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=mmap)
     except Exception as error:
-        raise InputError(f"Cannot read {path} as {what}. {_cause(Path(path), error)}") from error
+        raise InputError(f"{failure} {_cause(Path(path), error)}") from error
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    failure = f"Cannot load the checkpoint {path}."
+    if not isinstance(stored := load_tensors(path, failure), dict) or not stored:
+        raise InputError(f"{failure} It holds no weights by name.")
+    return stored
 
 
 def _cause(path: Path, error: Exception) -> str:

@@ -3,7 +3,9 @@
 Nothing here imports Lightning: the core must work without it.
 """
 
+import copy
 import math
+import time
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +53,25 @@ def steps_until_trainer_acts(trainer: Any) -> float:
         trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf,
         0 if trainer.should_stop or progress.is_last_batch else math.inf,
     )
+
+
+def steps_between_saves(saver: Any) -> int:
+    """A ModelCheckpoint's ``every_n_train_steps``, or 0."""
+    return saver._every_n_train_steps
+
+
+def seconds_until_save(saver: Any) -> float | None:
+    """Under a ModelCheckpoint's ``train_time_interval``."""
+    if saver._train_time_interval is None:
+        return None
+    return saver._last_time_checked + saver._train_time_interval.total_seconds() - time.monotonic()
+
+
+def seconds_until_validation(trainer: Any) -> float | None:
+    """Under a ``val_check_interval`` that is a time."""
+    if trainer._val_check_time_interval is None or not trainer.enable_validation:
+        return None
+    return trainer._last_val_time + trainer._val_check_time_interval - time.monotonic()
 
 
 def take_steps(trainer: Any, count: int) -> list[Any]:
@@ -104,14 +125,18 @@ def end_restart(trainer: Any) -> None:
     trainer.fit_loop._restarting = False
 
 
-def discard_further_events(logger: Any) -> None:
-    """After a failed write, a TensorBoardLogger would raise at the user's next ``self.log``."""
-    logger._experiment = _DiscardingWriter()
+def logged_hyperparameters(trainer: Any, owner: Any) -> dict[str, Any]:
+    """Those of a module or a DataModule that the Trainer gives to its loggers."""
+    is_logged = owner is not None and trainer.enable_autolog_hparams and owner._log_hyperparams
+    return owner.hparams_initial if is_logged else {}
 
 
-class _DiscardingWriter:
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None
+def csv_logger_copy(logger: Any) -> Any:
+    """A CSVLogger for the same file, with a buffer of its own that it never saves unasked."""
+    table, twin = copy.copy(logger.experiment), copy.copy(logger)
+    table.metrics, table.metrics_keys = [], list(table.metrics_keys)
+    twin._experiment, twin._flush_logs_every_n_steps = table, math.inf
+    return twin
 
 
 def fabric_module(wrapper: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import sysconfig
 from typing import Any
 
@@ -18,7 +19,7 @@ def user_line() -> str | None:
     frame = inspect.currentframe()
     while frame:
         module, path = frame.f_globals.get("__name__") or "", frame.f_code.co_filename
-        if _is_users(module, path):
+        if is_users(module, path):
             return f"{path}:{frame.f_lineno}"
         if module.startswith(_DRIVERS):
             return None
@@ -29,13 +30,19 @@ def user_line() -> str | None:
 def definition_line(function: Any) -> str | None:
     """``"path:line"`` at which the user has defined this function or method."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or not _is_users(function.__module__, code.co_filename):
+    if code is None or not is_users(function.__module__, code.co_filename):
         return None
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
+def is_users_module(name: str) -> bool:
+    """A notebook has no file, and neither have Python's built-in modules."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and is_users(name, file))
+
+
 @functools.lru_cache(4096)
-def _is_users(module: str, path: str) -> bool:
+def is_users(module: str, path: str) -> bool:
     is_installed = "site-packages" in path or "dist-packages" in path
     is_python = path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return not (is_installed or is_python or module.partition(".")[0] in _FRAMEWORKS)

@@ -269,11 +269,6 @@ def unscales_by_itself(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
-def file_writer(events: Any) -> Any:
-    """The SummaryWriter's FileWriter, which this opens again if it was closed."""
-    return events._get_file_writer()
-
-
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside what ``torch.compile(module)`` returns, or ``None`` for any other."""
     return module._modules.get("_orig_mod")

@@ -1,10 +1,12 @@
 """Initialize a model on its first training batch."""
 
+from contextlib import suppress
 from typing import Any
 
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import InputError
+from lightning_glorot._utils.terminal import show
 from lightning_glorot.callbacks.both_lightnings import Callback
 from lightning_glorot.callbacks.trainer_loop import flattens_parameters
 from lightning_glorot.capture.isolation import is_lazy
@@ -85,7 +87,9 @@ class Initialize(Callback):
             )
         self.report = report if report.changed else None
         outcome = "overwrote weights" if report.changed else "changed nothing"
-        pl_module.print(f"lightning-glorot: Initialize {outcome}. {report}")
+        if trainer.is_global_zero:
+            with suppress(OSError, ValueError):  # A closed stdout must not end the run.
+                show(f"lightning-glorot: Initialize {outcome}. {report}")
 
 
 def move_to_front(callback: Any, trainer: Any) -> None:

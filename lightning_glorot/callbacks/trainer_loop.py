@@ -120,9 +120,9 @@ class TrainerLoop(TrainingLoop):
         """Of the hyperparameters, only those that the user lets Lightning give to the loggers."""
         trainer = self._trainer
         found = {name: getattr(trainer, name) for name in _SETTINGS}
-        for prefix, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
-            if owner is not None and trainer.enable_autolog_hparams and owner._log_hyperparams:
-                found |= {f"{prefix}.{k}": v for k, v in owner.hparams_initial.items()}
+        for prefix, owner in (("model", self.model), ("data", trainer.datamodule)):
+            logged = lightning_internals.logged_hyperparameters(trainer, owner)
+            found |= {f"{prefix}.{key}": value for key, value in logged.items()}
         return super().settings() | {k: v for k, v in found.items() if isinstance(v, _PLAIN)}
 
     @override

@@ -1,6 +1,5 @@
 """Undo in-place changes to tensors, and copy only the values that are actually overwritten."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -34,9 +33,8 @@ class CopyOnWrite(torch_internals.DispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for index, name in _written_arguments(func):
-            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name)):
-                self._save(tensor)
+        for tensor in torch_internals.written_tensors(func, args, kwargs):
+            self._save(tensor)
         result = func(*args, **kwargs)
         # A subclass that wraps other tensors need not share its storage with its own views.
         if types and getattr(func, "is_view", False) and self._is_protected(args[0]):
@@ -56,14 +54,3 @@ class CopyOnWrite(torch_internals.DispatchMode):
         if key not in self._saved:
             # Through .data, the write that restores is not counted against a pending backward pass.
             self._saved[key] = tensor.data, tensor.detach().clone()
-
-
-@functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """Batch norm's operators change their running statistics without declaring it."""
-    return [
-        (index, argument.name)
-        for index, argument in enumerate(torch_internals.operator_arguments(operator))
-        if argument.name in ("running_mean", "running_var")
-        or (argument.alias_info is not None and argument.alias_info.is_write)
-    ]

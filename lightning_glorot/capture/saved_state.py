@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from enum import Enum
 from inspect import getmembers, ismemberdescriptor
 from pathlib import Path
@@ -61,7 +61,7 @@ class SavedState:
         with self._undo:
             self._undo.callback(self._writes.restore)
             self._visit(self._model)
-            self._undo.enter_context(self._guard())
+            self._undo.enter_context(self._writes)
             self._undo = self._undo.pop_all()
         return self
 
@@ -69,10 +69,6 @@ class SavedState:
         with Hooks.paused():
             self._undo.close()
         self._visited.clear()
-
-    def _guard(self) -> AbstractContextManager[Any]:
-        """What watches the operations inside."""
-        return self._writes
 
     def _visit(self, value: Any) -> Any:
         """Save what the value holds, and return what the pass is to use in its place."""

@@ -6,12 +6,12 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import InputError
+from lightning_glorot._utils.files import load_checkpoint
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.initialize import Initialize
 from lightning_glorot.callbacks.trainer_loop import TrainerLoop
@@ -59,11 +59,11 @@ class _SilentMonitor(GlorotMonitor):
 
 
 def load_weights(model: LightningModule, checkpoint: str) -> None:
+    stored = load_checkpoint(checkpoint)
     try:
-        stored = torch.load(checkpoint, "cpu", weights_only=True)
         model.on_load_checkpoint(stored)
         model.load_state_dict(stored.get("state_dict", stored), model.strict_loading)
-    except (OSError, RuntimeError) as error:
+    except RuntimeError as error:
         raise InputError(f"Cannot load {checkpoint} into the model: {error}") from error
 
 

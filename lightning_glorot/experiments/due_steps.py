@@ -1,7 +1,6 @@
 """How many updates can be made directly before anything in the Trainer is due."""
 
 import math
-import time
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -13,7 +12,12 @@ from lightning.pytorch.callbacks import (
     TQDMProgressBar,
 )
 
-from lightning_glorot._utils import lightning_internals
+from lightning_glorot._utils.lightning_internals import (
+    seconds_until_save,
+    seconds_until_validation,
+    steps_between_saves,
+    steps_until_trainer_acts,
+)
 from lightning_glorot.callbacks.monitor import MonitorCallback
 from lightning_glorot.sweeps.checkpointer import SweepCheckpointer
 
@@ -40,29 +44,10 @@ def free_steps(trainer: Any, seconds_per_update: float) -> float:
     timers = [c.time_remaining() for c in trainer.callbacks if isinstance(c, Timer)]
     seconds = [*timers, *map(seconds_until_save, savers), seconds_until_validation(trainer)]
     limits = [
-        lightning_internals.steps_until_trainer_acts(trainer) - 1,
+        steps_until_trainer_acts(trainer) - 1,
         # A checkpoint follows its step, and a measurement begins before it.
         *(-done % period - 1 for period in map(steps_between_saves, savers) if period),
         *(-done % period for period in (m._core._every_n_steps for m in monitors) if period),
         *(math.ceil(left / seconds_per_update) for left in seconds if left is not None),
     ]
     return min(limits)
-
-
-def steps_between_saves(saver: Any) -> int:
-    """A ModelCheckpoint's ``every_n_train_steps``, or 0."""
-    return saver._every_n_train_steps
-
-
-def seconds_until_save(saver: Any) -> float | None:
-    """Under a ModelCheckpoint's ``train_time_interval``."""
-    if saver._train_time_interval is None:
-        return None
-    return saver._last_time_checked + saver._train_time_interval.total_seconds() - time.monotonic()
-
-
-def seconds_until_validation(trainer: Any) -> float | None:
-    """Under a ``val_check_interval`` that is a time."""
-    if trainer._val_check_time_interval is None or not trainer.enable_validation:
-        return None
-    return trainer._last_val_time + trainer._val_check_time_interval - time.monotonic()

@@ -17,7 +17,7 @@ from types import ModuleType
 
 from typing_extensions import override
 
-from lightning_glorot._utils.source import _is_users
+from lightning_glorot._utils.source import is_users
 
 
 class ImportJournal(MetaPathFinder):
@@ -76,7 +76,7 @@ def _file_of(name: str) -> Path | None:
 
 
 def _users_file(spec: ModuleSpec | None) -> Path | None:
-    if not (spec and spec.has_location and spec.origin and _is_users(spec.name, spec.origin)):
+    if not (spec and spec.has_location and spec.origin and is_users(spec.name, spec.origin)):
         return None
     return file if (file := Path(spec.origin).absolute()).is_file() else None
 

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_glorot._utils.errors import InputError
+from lightning_glorot._utils.files import load_checkpoint
 from lightning_glorot.callbacks.glorot import GlorotMonitor
 from lightning_glorot.callbacks.monitor import MonitorCallback
 from lightning_glorot.datamodules.base import BaseDataModule
@@ -74,7 +75,7 @@ class TrainingCLI(LightningCLI):
         settings = self.config[self.config.subcommand]
         path = settings.get("ckpt_path")
         if path and "://" not in str(path) and str(path) not in ("best", "last", "hpc"):
-            checkpoint = _read_checkpoint(Path(path))
+            checkpoint = load_checkpoint(Path(path))
             _report_overridden(checkpoint.get("hyper_parameters", {}), _model_arguments(settings))
             self._data_state = data_state(checkpoint)
 
@@ -165,14 +166,6 @@ def _limits(settings: Any, endless: bool) -> dict[str, Any]:
         )
         limits["val_check_interval"] = interval * settings.accumulate_grad_batches
     return limits
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        return {**torch.load(path, "cpu", weights_only=True)}
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"Cannot load the checkpoint {path}: {reason}") from error
 
 
 def _report_overridden(stored: dict[str, Any], given: dict[str, Any]) -> None:

@@ -4,7 +4,6 @@ import dis
 import functools
 import gc
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_glorot._utils.source import _is_users
+from lightning_glorot._utils.source import is_users, is_users_module
 from lightning_glorot.capture.private_copy import (
     FILES,
     IMMUTABLE,
@@ -105,7 +104,7 @@ def _if_plain(value: Any, private: PrivateCopy) -> set[Any] | None:
             return None
         if issubclass(cls, type | FunctionType):
             code.add(item)
-        elif _is_users_module(cls.__module__):
+        elif is_users_module(cls.__module__):
             return None
         else:
             waiting += [item()] if cls is weakref.ref else gc.get_referents(item)
@@ -116,7 +115,7 @@ def _variables(code: type | FunctionType) -> Iterator[Variable]:
     """The closure of any function, and the globals and class attributes of the user's own code."""
     if isinstance(code, type):
         for cls in code.__mro__:
-            if _is_users_module(cls.__module__):
+            if is_users_module(cls.__module__):
                 for name, value in list(vars(cls).items()):
                     if inspect.isroutine(value) or not name.startswith("__"):
                         yield value, functools.partial(type.__setattr__, cls, name)
@@ -124,14 +123,14 @@ def _variables(code: type | FunctionType) -> Iterator[Variable]:
     for cell in code.__closure__ or ():
         with suppress(ValueError):  # The enclosing function has not assigned it yet.
             yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-    if not _is_users(code.__globals__.get("__name__", ""), code.__code__.co_filename):
+    if not is_users(code.__globals__.get("__name__", ""), code.__code__.co_filename):
         return
     for name in ("__defaults__", "__kwdefaults__"):
         yield getattr(code, name), functools.partial(setattr, code, name)
     names, attributes = _names(code.__code__)
     for value, assign in _named(code.__globals__, names):
         yield value, assign
-        if type(value) is ModuleType and _is_users_module(value.__name__):
+        if type(value) is ModuleType and is_users_module(value.__name__):
             yield from _named(vars(value), attributes)
 
 
@@ -146,9 +145,3 @@ def _names(code: CodeType) -> tuple[set[str], set[str]]:
     names = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
     nested = [_names(part) for part in code.co_consts if isinstance(part, CodeType)]
     return names.union(*(n for n, _ in nested)), set(code.co_names).union(*(n for _, n in nested))
-
-
-def _is_users_module(name: str) -> bool:
-    """A notebook has no file, and neither have Python's built-in modules."""
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or bool(file and _is_users(name, file))

@@ -49,7 +49,7 @@ class Incident:
 
     @classmethod
     def load(cls, path: Path) -> "Incident":
-        stored = load_tensors(path, "an incident file", mmap=True)
+        stored = load_tensors(path, f"Cannot read {path} as an incident file.", mmap=True)
         if not isinstance(stored, dict) or stored.get("kind") != _KIND:
             raise InputError(f"{path} is no incident file. Pass a checkpoint as --ckpt_path.")
         check_version(f"incident file {path}", stored.get("version"), FORMAT_VERSION)

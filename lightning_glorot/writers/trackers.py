@@ -1,6 +1,5 @@
 """What the user's loggers get, other than TensorBoard's."""
 
-import copy
 import os
 import re
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_glorot._utils.files import atomic_path
-from lightning_glorot._utils.lightning_internals import is_instance_of
+from lightning_glorot._utils.lightning_internals import csv_logger_copy, is_instance_of
 from lightning_glorot.statistics.histogram import Histogram
 
 REPORT = "glorot-report.html"
@@ -42,11 +41,9 @@ class _Csv(Tracker):
     logger saves ours at once, and the file gets all of them or none."""
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        theirs, twin = self.logger.experiment, copy.copy(self.logger)
-        ours = twin._experiment = copy.copy(theirs)
-        ours.metrics, ours.metrics_keys = [], list(theirs.metrics_keys)
-        twin._flush_logs_every_n_steps = float("inf")
+        twin = csv_logger_copy(self.logger)
         twin.log_metrics(dict(scalars), step)
+        theirs, ours = self.logger.experiment, twin.experiment
         path = Path(theirs.metrics_file_path).expanduser()
         if not path.parent.is_dir():  # It is remote, or gone.
             ours.save()

@@ -353,3 +353,13 @@ cli = LightningCLI(run=False, args=[*arguments, "--trainer.callbacks+=GlorotMoni
 print(type(cli.model).__name__, type(cli.trainer.callbacks[0]).__name__)
 """
     assert python("-c", code).stdout.endswith("MLP GlorotMonitor\n")
+
+
+@pytest.mark.parametrize("command", ["fit", "test", "diagnose", "find-lr"])
+@pytest.mark.parametrize(("content", "cause"), [(b"", "is empty"), (b"PK\x03\x04?", "is damaged")])
+def test_a_bad_checkpoint_is_named_with_the_cause(glorot, capsys, command, content, cause):
+    Path("bad.ckpt").write_bytes(content)
+    with pytest.raises(SystemExit) as exit:
+        glorot(command, "--ckpt_path=bad.ckpt")
+    message = f"{exit.value} {capsys.readouterr().err}"
+    assert "bad.ckpt" in message and cause in message
