@@ -1,5 +1,6 @@
 """Decide which weights an initialization must leave: trained ones, and those without a fault."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import chain, dropwhile
@@ -11,8 +12,10 @@ from lightning_glorot._utils.ranks import combine, fail_together
 from lightning_glorot._utils.tensors import is_signal, map_tensors, tensors_in
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.diagnosis.diagnose import diagnose
+from lightning_glorot.diagnosis.evidence import module_of
 from lightning_glorot.diagnosis.findings import Diagnosis
 from lightning_glorot.diagnosis.remedies import NewWeights
+from lightning_glorot.initialization.alignment import AlignmentScan
 from lightning_glorot.initialization.target import InitializationTarget
 from lightning_glorot.measure.collectors.loss import LossCall, LossCollector
 from lightning_glorot.measure.measurement import Measurement, MeasurementOptions
@@ -21,6 +24,11 @@ from lightning_glorot.measure.trained import is_barely_trained, trained_modules
 
 # Fresh weights can suit the targets by luck, but rarely well enough to pass both of these.
 _SHARE_OF_CHANCE_LOSS, _STANDARD_ERRORS = 0.95, 3
+# How often a fresh network may pass for trained, and how often if it also seems to have a new head.
+_LEVEL, _LEVEL_UNDER_A_NEW_HEAD = 1e-3, 0.05
+# A layer whose gain is this much further from 1 than the next one's was not drawn with it,
+# unless it is all zeros, as in LoRA.
+_MISMATCH = 4
 _ANYWAY = "(overwrite=True sets it anyway)"
 
 
@@ -37,23 +45,29 @@ def spare_good_weights(
         return
     in_order = combine(list(diagnosis.snapshot.parameters), lambda ranks: ranks[0])
     trained = trained_parameters(target.model) if target.trained is None else target.trained
+    aligned, replaced = _aligned_and_replaced(target)
     rescaled = _rescaled(target.batch)
     calls = _loss_calls(target, [target.batch, *rescaled])
 
     # Bad inputs look like bad weights. Only a model that is known to be fresh may adapt to them.
-    if only_faults and (trained or not calls):
+    if only_faults and (trained or aligned or not calls):
         if any(_blamed_on(target, batch) == set() for batch in rescaled[:1]):
             reason = "it may be trained, and has no fault once the inputs are standardized"
             target.spare(target.names.values(), f"{reason} {_ANYWAY}")
-        elif None in blamed and _has_stalled(target.model, trained, in_order):
+        elif None in blamed and not replaced and _has_stalled(target.model, trained, in_order):
             trained = set()
+    trained = trained | aligned
     for call in filter(_beats_chance, calls):  # Brief training leaves no mark on the weights.
-        trained = trained | set(_names_in(target, call.head))
+        trained, replaced = trained | set(_names_in(target, call.head)), set()
 
     target.spare(trained, f"it looks trained {_ANYWAY}")
-    earlier = dropwhile(lambda name: name not in trained, reversed(in_order))
-    target.spare(earlier, f"weights after it look trained {_ANYWAY}")
-    if only_faults and None not in blamed and not target.has_selection:
+    earlier = set(dropwhile(lambda name: name not in trained, reversed(in_order)))
+    target.spare(earlier - replaced, f"weights after it look trained {_ANYWAY}")
+    if not only_faults or target.has_selection:
+        return
+    if faulty := (replaced & earlier) - trained:  # It hides the signs of training after it.
+        target.spare({*target.names.values()} - faulty, f"it may be trained {_ANYWAY}")
+    elif None not in blamed:
         faulty = set(chain(*(_names_in(target, layer) for layer in blamed)))
         target.spare({*target.names.values()} - faulty, "the diagnosis blames only the head")
 
@@ -63,6 +77,25 @@ def trained_parameters(model: nn.Module) -> set[str]:
     with fail_together():
         own = {p for module in trained_modules(model) for p in module.parameters(recurse=False)}
     return _of_all_ranks({name for name, p in model.named_parameters() if p in own})
+
+
+def _aligned_and_replaced(target: InitializationTarget) -> tuple[set[str], set[str]]:
+    """The parameters of layers that suit their inputs, and of those that do not suit the next."""
+    with fail_together():
+        target.watch(scan := AlignmentScan(target.model))
+    found = combine(scan.found, lambda ranks: ranks[0])
+    aligned = {name for name, layer in found.items() if layer.p_value < _LEVEL / len(found)}
+    replaced: set[str | None] = set()
+    for name, layer in found.items():
+        source = found.get(layer.source, layer)
+        if name not in aligned and _MISMATCH * layer.misscaling < source.misscaling < math.inf:
+            is_backbone = name == [*found][-1] and source.p_value < _LEVEL_UNDER_A_NEW_HEAD
+            (aligned if is_backbone else replaced).add(layer.source)
+    return _with_biases(target, aligned), _with_biases(target, replaced)
+
+
+def _with_biases(target: InitializationTarget, layers: set[Any]) -> set[str]:
+    return {name for name in target.names.values() if module_of(name) in layers}
 
 
 def _blamed(diagnosis: Diagnosis) -> set[str | None]:

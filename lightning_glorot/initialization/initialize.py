@@ -16,6 +16,7 @@ from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.diagnosis.diagnose import diagnose
 from lightning_glorot.diagnosis.findings import Diagnosis
+from lightning_glorot.diagnosis.remedies import NewWeights, Remedy
 from lightning_glorot.initialization.auto import Auto
 from lightning_glorot.initialization.critical import Critical
 from lightning_glorot.initialization.good_weights import spare_good_weights
@@ -34,6 +35,7 @@ STRATEGIES: dict[str, Strategy] = {
     "lsuv": LSUV(),
     "auto": Auto(),
 }
+_BY_FORCE = Remedy(comment="Name the layers that are new in layers=, and pass overwrite=True.")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,13 @@ class InitializationReport:
             names = [name for name, why in self.skipped.items() if why == reason]
             lines.append(f"Left {some(names)}: {reason}.")
         if self.diagnosis:  # The rules that take a run or an optimizer are beside the point here.
-            lines.append(f"Now: {replace(self.diagnosis, checked=())}")
+            findings = self.diagnosis.findings
+            if any("trained" in reason for reason in self.skipped.values()):
+                findings = [
+                    replace(f, remedy=_BY_FORCE) if isinstance(f.remedy, NewWeights) else f
+                    for f in findings
+                ]
+            lines.append(f"Now: {replace(self.diagnosis, findings=findings, checked=())}")
         return "\n".join(lines)
 
 
@@ -82,7 +90,7 @@ def initialize(
     sets embeddings and normalization layers too. In a process group, every rank must call "auto"
     or "lsuv", and all get the same weights.
 
-    "auto" and "lsuv" leave the weights that look trained, and all that come before them. "auto"
+    "auto" and "lsuv" leave the weights that look trained, and those that they build on. "auto"
     also acts only if ``diagnose`` blames the weights, and restores the old ones unless it then
     finds fewer faults. The result says what was left, and why.
 

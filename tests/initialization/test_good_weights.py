@@ -115,6 +115,45 @@ def test_the_function_sets_a_new_head_and_names_the_backbone(strategy):
     assert len(report.skipped) == 12 and all("trained" in why for why in report.skipped.values())
 
 
+def drawn_too_large():
+    """A network that works only once it is trained, on inputs with a few factors in common."""
+    factors = torch.randn(1024, 10)
+    x, y = factors @ torch.randn(10, 200) / 4 + torch.randn(1024, 200) / 2, factors.argmax(1)
+    net = nn.Sequential(nn.Linear(200, 100), nn.Tanh(), nn.Linear(100, 10))
+    for parameter in net.parameters():
+        nn.init.normal_(parameter)
+    return net, x, y
+
+
+def test_training_from_large_weights_is_kept_whatever_the_loss():
+    def hinge(model, batch):
+        return F.multi_margin_loss(model(batch[0]), batch[1])
+
+    net, x, y = drawn_too_large()
+    assert lg.initialize(copy.deepcopy(net), "auto", x[:64]).diagnosis.healthy
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for rows in torch.randint(1024, (1500, 32)):
+        optimizer.zero_grad(), F.cross_entropy(net(x[rows]), y[rows]).backward(), optimizer.step()
+    assert not trained_modules(net)
+    x, y = x[:64], y[:64]
+    for batch, loss_fn in [(x, None), ((x, y), hinge), ((x, (y + 1) % 10), None)]:
+        report = lg.initialize(net, "auto", batch, loss_fn)
+        assert not report.changed and "trained" in report.skipped["0.weight"]
+        assert "initialize(" not in str(report)  # That call would do nothing again.
+    net[-1] = nn.Linear(100, 10)
+    assert "0.weight" not in lg.initialize(net, "auto", (x, y)).changed
+
+
+@pytest.mark.parametrize("std", [1e-5, 50])
+def test_a_new_first_layer_is_fixed_and_the_trained_ones_stay(std):
+    _, x, y = drawn_too_large()
+    net = train(designs.stack(2, nn.ReLU, "he", 200, outputs=10), x, y, 30, 1e-3)
+    net[0] = nn.Linear(200, 200, bias=False)
+    nn.init.normal_(net[0].weight, std=std)
+    report = lg.initialize(net, "auto", (x[:64], y[:64]))
+    assert report.changed == ("0.weight",)
+
+
 def test_a_run_that_never_got_going_is_fixed_afterwards():
     data, model = lg.ShapesetDataModule(batch_size=64), lg.MLP(1024, 9, [64] * 8, "sigmoid")
     make_trainer(max_steps=20, limit_val_batches=0).fit(model, data)
