@@ -15,6 +15,7 @@ import random
 import sys
 import warnings
 import weakref
+from array import array as packed
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -41,7 +42,7 @@ IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 # Sharing memory slows every operation, so this many bytes are copied before any are shared.
 _COPIED_FREELY = 2**24
-_SMALLEST_SHARED = 2**10
+_SMALLEST_SHARED, _LARGEST_MAP_COPIED = 2**10, 2**28
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set, SimpleNamespace, object)
 # Python's other objects are constants, or stand for something outside, such as a thread.
 _COPIED_FROM_PYTHON = {"builtins", "collections", "types", "argparse"}
@@ -61,7 +62,7 @@ class PrivateCopy(ExitStack):
 
     Args:
         share_weights: Also share the memory of tensors that require gradients.
-        share_arrays: Whether large NumPy arrays are shared. Memory-mapped ones always are.
+        share_arrays: Whether large NumPy arrays are shared. Huge memory maps always are.
         share_streams: Let the copies read from the original's streams, which uses those up.
 
     Attributes:
@@ -76,7 +77,7 @@ class PrivateCopy(ExitStack):
         self._share_weights, self._share_arrays = share_weights, share_arrays
         self._share_streams, self._streams_met = share_streams, 0
         self._bytes_seen, self._memory = 0, _SharedMemory()
-        self._is_sharing = self._has_arrays = False
+        self._is_sharing = False
         # Holding each original keeps its id unique. Seeding must still reach the global generators.
         kept: Any = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
         self._copies = {id(x): (x, x) for x in (*kept, sys.stdout, sys.stderr)}
@@ -174,14 +175,16 @@ class PrivateCopy(ExitStack):
         return twin
 
     def _array(self, array: np.ndarray) -> np.ndarray:
-        if not isinstance(array, np.memmap) and (
-            self._fits(array.nbytes) or not self._share_arrays
-        ):
+        is_huge_map = isinstance(array, np.memmap) and array.nbytes > _LARGEST_MAP_COPIED
+        if self._fits(array.nbytes) or not (self._share_arrays or is_huge_map):
             return array.copy("K")
-        if not self._has_arrays:  # Collating them would warn.
-            self._has_arrays = True
+        if not self._memory.array_bounds:  # Collating them would warn.
             self.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        start, spans = array.ctypes.data, np.subtract(array.shape, 1) * array.strides
+        self._memory.array_bounds.extend(
+            start + spans[side].sum() for side in (spans < 0, spans > 0)
+        )
         view = array.view()
         view.flags.writeable = False
         return view
@@ -285,17 +288,22 @@ class PrivateCopy(ExitStack):
 
 
 class _SharedMemory(torch_internals.DispatchMode):
-    """Moves the copies of a tensor to memory of their own, just before the first write."""
+    """Moves the copies of a tensor to memory of their own, just before the first write.
+
+    Attributes:
+        array_bounds: The first and last address of each read-only array. torch ignores that flag.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self.array_bounds = packed("Q")
         self._tensors: dict[int, list[Tensor]] = {}
         # The original is held so that its id stays unique.
         self._private: dict[int, tuple[Any, Any]] = {}
 
     @property
     def is_shared(self) -> bool:
-        return bool(self._tensors)
+        return bool(self._tensors or self.array_bounds)
 
     @property
     def private_bytes(self) -> int:
@@ -326,7 +334,15 @@ class _SharedMemory(torch_internals.DispatchMode):
             is_wrapper = torch_internals.wraps_tensors(tensor)
             for part in tensors_in(vars(tensor)) if is_wrapper else [tensor]:
                 self.make_private(part)
+                if self._is_in_an_array(part):
+                    raise ValueError("A tensor writes to a NumPy array that is read-only.")
         return func(*args, **(kwargs or {}))
+
+    def _is_in_an_array(self, tensor: Tensor) -> bool:
+        if not torch_internals.has_dense_memory(tensor) or tensor.untyped_storage().resizable():
+            return False  # Only borrowed memory has a fixed size.
+        starts, ends = np.reshape(self.array_bounds, (-1, 2)).T
+        return bool(((starts <= tensor.data_ptr()) & (tensor.data_ptr() <= ends)).any())
 
 
 class Muted:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.source import is_users, is_users_module
 from lightning_glorot.capture.private_copy import (
     FILES,
@@ -64,6 +65,13 @@ class Sandbox:
             self._open.append(private)
             try:
                 yield twin
+            except ValueError as error:
+                if self._share_arrays or "read-only" not in str(error):
+                    raise
+                raise InputError(
+                    "The model or the data writes to a memory-mapped array that is too large to "
+                    "copy, so the search would change its file. Copy each row before changing it."
+                ) from error
             finally:
                 self._has_garbage |= self._open.pop().nbytes > _WORTH_COLLECTING
 

@@ -159,6 +159,31 @@ def test_the_next_batch_is_the_same_after_a_search(kind):
     assert torch.equal(next_batch(False), next_batch(True))
 
 
+class Augmented(Rows):
+    def __getitem__(self, index):
+        row = torch.from_numpy(self.noise[index])
+        row[:4] += 0.01
+        return X[index] + row, Y[index]
+
+
+@pytest.mark.parametrize(("is_mapped", "workers"), [(False, 0), (True, 1)])
+def test_an_array_that_torch_writes_to_is_copied(is_mapped, workers, tmp_path):
+    shape = LARGE // 4, 8
+    rows = np.memmap(tmp_path / "x", "f", "w+", shape=shape) if is_mapped else np.zeros(shape, "f")
+    found, small = (
+        find(network(), DataLoader(Augmented(x), 32, num_workers=workers))
+        for x in (rows, np.zeros_like(X.numpy()))
+    )
+    assert not rows.any() and losses(found) == losses(small)
+
+
+def test_writing_to_a_huge_memory_map_is_refused(tmp_path):
+    rows = np.memmap(tmp_path / "x", "f", "w+", shape=(4 * LARGE, 8))
+    with pytest.raises(InputError, match="memory-mapped array that is too large"):
+        find(network(), DataLoader(Augmented(rows), 32))
+    assert not rows[: len(X)].any()
+
+
 def test_a_stream_that_cannot_be_rewound_is_refused_unread():
     rows = (row for row in DATA)
     with pytest.raises(InputError, match="generator that is already open"):
