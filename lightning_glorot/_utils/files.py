@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,7 @@ def plain_values(value: Any) -> Any:
 def load_tensors(path: str | os.PathLike[str], failure: str, *, mmap: bool = False) -> Any:
     """``torch.load`` with ``weights_only``. A damaged file can make that raise nearly anything."""
     try:
+        _compare_checksums(path)
         return torch.load(path, "cpu", weights_only=True, mmap=mmap)
     except Exception as error:
         raise InputError(f"{failure} {_cause(Path(path), error)}") from error
@@ -52,6 +54,14 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(stored := load_tensors(path, failure), dict) or not stored:
         raise InputError(f"{failure} It holds no weights by name.")
     return stored
+
+
+def _compare_checksums(path: str | os.PathLike[str]) -> None:
+    """torch writes them but never reads them. Its old format has none, and 0 stands for none."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(f"{name} does not match its checksum")
 
 
 def _cause(path: Path, error: Exception) -> str:

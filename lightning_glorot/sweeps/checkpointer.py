@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_glorot._utils import lightning_internals
 from lightning_glorot._utils.errors import check_version
-from lightning_glorot._utils.files import atomic_path, write_text
+from lightning_glorot._utils.files import atomic_path, load_tensors, write_text
 from lightning_glorot._utils.random_state import generator_states, restore_generators
 from lightning_glorot._utils.ranks import combine, on_any_rank
 from lightning_glorot.datamodules.base import BaseDataModule
@@ -95,7 +95,9 @@ class SweepCheckpointer(Checkpoint):
             return None
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(self.path):
             print(f"Starting again, since the checkpoint holds objects of: {', '.join(unsafe)}.")
-        return None if unsafe else self.path
+            return None
+        load_tensors(self.path, f"Cannot resume until you delete {self.path}.", mmap=True)
+        return self.path
 
     def save(self, trainer: Any, path: Path) -> None:
         self._metrics = dict(trainer.callback_metrics)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import warnings
-import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from lightning_glorot._utils.files import atomic_path
+from lightning_glorot._utils.files import atomic_path, load_tensors
 from lightning_glorot.datamodules.files.building import Decoded
 from lightning_glorot.datamodules.files.failures import HubUnreachable
 from lightning_glorot.datamodules.files.source import Source, fingerprint_files
@@ -58,14 +57,11 @@ def cached(
 def read(path: Path) -> Decoded | None:
     """The cache, or ``None`` if it is missing, cut short, damaged, too new or out of date."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch writes checksums but never reads them.
-                return None
-        stored = torch.load(path, weights_only=True, mmap=True)
+        stored = load_tensors(path, "Cannot read the cache.", mmap=True)
         paths, fingerprint = stored.pop("linked", ([], fingerprint_files([])))
         is_current = fingerprint_files(map(Path, paths)) == fingerprint
         return stored if stored.pop("version") <= VERSION and is_current else None
-    except Exception:  # Damage can surface as any error of zipfile, pickle or torch.
+    except Exception:  # Damage can surface as any error.
         return None
 
 
