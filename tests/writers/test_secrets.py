@@ -19,7 +19,7 @@ SECRET = "s3cr3tvalue"
 NAMES = (
     "token hf_token HF_TOKEN use_auth_token apiKey api-key APIKEY wandb_key password db_passwd "
     "db_pass client_secret aws_access_key_id credentials auth Authorization github_pat hftoken "
-    "slack_webhook sentry_dsn tokens token_hf hub.token"
+    "slack_webhook sentry_dsn tokens token_hf hub.token bearer input_key.token"
 )
 
 
@@ -32,6 +32,12 @@ def test_a_value_that_is_named_like_a_credential_is_masked_at_any_depth(name):
         {"config": [{name: f"it's a {SECRET}"}]},
         {"config": {name: {"user": "me", "value": SECRET}}},
         {"config": json.dumps({name: SECRET})},
+        {"headers": [("Accept", "all"), (name, SECRET)]},
+        {"headers": [[name.encode(), SECRET.encode()]]},
+        {"env": [{"name": name, "type": "text", "value": SECRET}]},
+        {"env": json.dumps([{"Value": SECRET, "Key": name}])},
+        {"cut": str([{"name": name, "value": SECRET}])[:-3]},
+        {"cut": str([(name, SECRET)])[:-3]},
         {"argv": ["train.py", f"--{name}", SECRET]},
         {"command": f"train.py --{name}={SECRET}"},
         {"url": f"https://host/file?a=1&{name}={SECRET}"},
@@ -55,6 +61,14 @@ def test_a_password_in_a_url_is_masked(url, expected):
     assert masked({"source": url}) == {"source": expected}
 
 
+def test_a_value_can_give_itself_away():
+    found = masked({"instance_token": "glpat-8fK2mQ9xLw4Zr7Tb", "header": f"Bearer {SECRET}"})
+    assert SECRET not in str(
+        masked({"a": [("API Key", SECRET)], "b": {"name": "API Key", "value": SECRET}})
+    )
+    assert found == {"instance_token": "***", "header": "Bearer ***"}
+
+
 def test_ordinary_settings_stay():
     settings = {
         "max_tokens": 512,
@@ -62,6 +76,15 @@ def test_ordinary_settings_stay():
         "pad_token": "[PAD]",
         "eos_token_id": 2,
         "key_dim": 64,
+        "placeholder_token": "<cat>",
+        "class_token": "dog",
+        "instance_token": "sks",
+        "blank_token": "_",
+        "token_level": "char",
+        "auth_mode": "none",
+        "first_pass": "greedy",
+        "secret_size": 100,
+        "target_modules": ["query", "key", "value"],
         "image_key": "image",
         "keypoints": "coco",
         "author": "unknown",
