@@ -13,6 +13,7 @@ from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.text import some, table
 from lightning_glorot.sweeps.metrics import split_of
 from lightning_glorot.sweeps.runs import RESULT_VERSION, Result, Run
+from lightning_glorot.writers.secrets import without_secrets
 
 
 @dataclass
@@ -22,6 +23,10 @@ class Setting:
     values: dict[str, Any]
     results: list[Result]
     is_chosen: bool = False
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        return without_secrets(self.values)
 
     @property
     def finished(self) -> list[Result]:
@@ -75,7 +80,7 @@ def validation_metric(settings: Sequence[Setting], asked: str | None) -> str:
 
 def runs_as_csv(settings: Sequence[Setting]) -> str:
     rows = [
-        {"run": r["run"], **s.values, "seed": r["seed"], "status": r["status"], **r["metrics"]}
+        {"run": r["run"], **s.shown, "seed": r["seed"], "status": r["status"], **r["metrics"]}
         | {"seconds": r.get("seconds"), "error": r.get("error")}
         | {"first_finding": r.get("first_finding")}
         for s in settings
@@ -88,7 +93,7 @@ def summary_as_csv(settings: Sequence[Setting]) -> str:
     rows, names = [], metric_names(settings)
     for s in settings:
         row = {
-            **s.values,
+            **s.shown,
             "chosen": s.is_chosen,
             "seeds": len(s.results),
             "finished": len(s.finished),
@@ -110,7 +115,7 @@ def summary_as_text(settings: Sequence[Setting], metric: str) -> str:
     rows = [
         [
             "chosen" * s.is_chosen,
-            *map(as_text, s.values.values()),
+            *map(as_text, s.shown.values()),
             f"{len(s.finished)} of {len(s.results)}",
             figure(s, metric),
             *(figure(s, name) if s.is_chosen else "" for name in tests),

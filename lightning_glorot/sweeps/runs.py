@@ -18,6 +18,7 @@ from lightning_glorot._utils.errors import InputError, check_version
 from lightning_glorot._utils.files import write_text
 from lightning_glorot.sweeps import user_code
 from lightning_glorot.sweeps.origin import libraries
+from lightning_glorot.writers.secrets import without_secrets
 
 RESULT_VERSION = 1
 CHECKPOINT, JOURNAL, _ORIGIN = "last.ckpt", "code.txt", "origin.json"
@@ -100,7 +101,7 @@ class Run:
     def prepare(self, origin: dict[str, Any]) -> None:
         """``origin`` goes into the result, which another process or machine will write."""
         self._write_config()
-        write_text(self.folder / "values.json", json.dumps(self.values))
+        write_text(self.folder / "values.json", json.dumps(without_secrets(self.values)))
         write_text(self.folder / _ORIGIN, json.dumps(origin))
         with suppress(Timeout), self.lock(timeout=0):
             self.set_aside_if_outdated()
@@ -127,13 +128,13 @@ class Run:
             "run": self.name,
             "status": status,
             "seed": self.config["seed_everything"],
-            "values": self.values,
-            "config": self.config,
+            **without_secrets({"values": self.values, "config": self.config}),
             "libraries": libraries(),
             **(json.loads(origin.read_text()) if origin.exists() else {}),
             **({} if (notes := self._notes()) is None else {"code": notes}),
             "metrics": {},
             **found,
+            **without_secrets({"error": found["error"]} if "error" in found else {}),
         }
         write_text(self._result_path, json.dumps(_strict(result)) + "\n")
 

@@ -15,6 +15,7 @@ from lightning_glorot.sweeps import origin, results, spec
 from lightning_glorot.sweeps.local import run_locally
 from lightning_glorot.sweeps.runs import Run
 from lightning_glorot.sweeps.slurm import run_on_slurm
+from lightning_glorot.writers.secrets import without_secrets
 
 
 def sweep(
@@ -107,7 +108,7 @@ def complete(
             for run in (r for r in waiting if r.name in ended):
                 if (status := ended[run.name]["status"]) != "finished":
                     cause = ended[run.name].get("error", "").partition("\n")[0]
-                    line = f"{run.name} {json.dumps(run.values)} {status}. {cause}"
+                    line = f"{run.name} {json.dumps(without_secrets(run.values))} {status}. {cause}"
                     bar.write(printable(line), sys.stderr)
             waiting = [run for run in waiting if run.name not in ended]
             bar.set_description_str(f"{len(sizes) - len(waiting)} of {len(sizes)} runs,", False)
@@ -118,7 +119,7 @@ def _listing(runs: Sequence[Run]) -> str:
     rows = [
         [
             run.name,
-            *map(results.as_text, run.values.values()),
+            *map(results.as_text, without_secrets(run.values).values()),
             str(run.config["seed_everything"]),
             "outdated" if run.is_outdated() else (run.result() or {}).get("status", "to do"),
         ]

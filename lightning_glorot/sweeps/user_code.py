@@ -1,48 +1,55 @@
-"""Which of the user's modules a run has imported, and whether they have been edited since.
+"""Which of the user's files a run has executed, and whether they have been edited since.
 
-A run notes each module as it imports it. That finds imports inside functions and in a loader's
+A run notes each file as it executes it. That finds imports inside functions and in a loader's
 forked workers too, and an edit in the middle of a run cannot pass for the code that ran.
-A note is one line: the SHA-256 of the module's file, its name and its path.
+A note is one line: the SHA-256 of the file, its module's name or "-", and its path.
 """
 
 import hashlib
 import inspect
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
-
-from typing_extensions import override
+from typing import Any
 
 from lightning_glorot._utils.source import is_users
 
 
-class ImportJournal(MetaPathFinder):
-    """It finds modules through the other finders, and appends a note on the user's to a file."""
+class CodeJournal:
+    """An audit hook that appends a note on each of the user's files that runs, however loaded."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._working_folder = path.absolute(), Path.cwd()
+        self._passed_over = {Path(__file__).parents[1]}  # With all that is below them.
+        self._last_read = ""
 
     def start(self) -> None:
         self._path.touch()
         for name, file in imported().items():
             self._note(name, file)
-        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._hear)
 
-    @override
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (f.find_spec(fullname, path, target) for f in others)), None)
-        if file := _users_file(spec):
-            self._note(fullname, file)
-        return spec
+    def _hear(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[1] == "r" and str(args[0]).endswith(".py"):
+            self._last_read = str(args[0])
+        elif event in ("tempfile.mkstemp", "tempfile.mkdtemp"):  # Generated, and soon gone.
+            self._passed_over.add(Path(os.fsdecode(args[0])))
+        elif event == "exec" or (event == "import" and args[1]):  # The latter is an extension.
+            path = args[0].co_filename if event == "exec" else args[1]
+            # Unlike pathlib, this never raises. exec(file.read()) names no file.
+            path = next(filter(os.path.isfile, (path, self._last_read)), None)
+            if path and is_users("", path):
+                file, newest = Path(path).absolute(), list(sys.modules)[-1]
+                self._note(newest if _file_of(newest) == file else "-", file)
 
     def _note(self, name: str, file: Path) -> None:
+        if compiled := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):  # torch.compile sets it.
+            self._passed_over.add(Path(compiled))
+        if not self._passed_over.isdisjoint([file, *file.parents]):
+            return
+        self._passed_over.add(file)
         is_inside = file.is_relative_to(self._working_folder)
         shown = file.relative_to(self._working_folder) if is_inside else file  # It may be moved.
         with self._path.open("a", encoding="utf-8") as journal:
@@ -60,7 +67,7 @@ def imported() -> dict[str, Path]:
 
 
 def is_edited(notes: Iterable[str]) -> bool:
-    """Whether a module differs from its note, either at its old path or where it is found now."""
+    """Whether a file differs from its note, either at its old path or where it is found now."""
     for note in notes:
         digest, _, rest = note.partition(" ")
         name, _, path = rest.partition(" ")
@@ -72,10 +79,7 @@ def is_edited(notes: Iterable[str]) -> bool:
 
 def _file_of(name: str) -> Path | None:
     # Plain attribute access would make a lazy module load.
-    return _users_file(inspect.getattr_static(sys.modules.get(name), "__spec__", None))
-
-
-def _users_file(spec: ModuleSpec | None) -> Path | None:
+    spec = inspect.getattr_static(sys.modules.get(name), "__spec__", None)
     if not (spec and spec.has_location and spec.origin and is_users(spec.name, spec.origin)):
         return None
     return file if (file := Path(spec.origin).absolute()).is_file() else None

@@ -19,13 +19,13 @@ from lightning_glorot.sweeps.checkpointer import SweepCheckpointer
 from lightning_glorot.sweeps.metrics import scalars
 from lightning_glorot.sweeps.origin import device_name
 from lightning_glorot.sweeps.runs import JOURNAL, Run
-from lightning_glorot.sweeps.user_code import ImportJournal
+from lightning_glorot.sweeps.user_code import CodeJournal
 from lightning_glorot.training.cli import TrainingCLI, callbacks_in
 
 
 def work(run: Run) -> None:
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
-    ImportJournal(run.folder / JOURNAL).start()
+    CodeJournal(run.folder / JOURNAL).start()
     try:
         _RunCLI(run)
     except Exception as error:

@@ -106,6 +106,55 @@ def test_an_edit_of_any_imported_module_runs_it_again_and_keeps_the_old(glorot, 
     assert len(list(Path("sweep").rglob("final.ckpt"))) == 3
 
 
+LOADERS = """
+import importlib.util, runpy, tempfile
+
+class Loading(Model):
+    def __init__(self, hf_token: str = "", api_key: str = ""):
+        super().__init__()
+        self.true_length = len(hf_token + api_key)
+
+    def validation_step(self, batch):
+        spec = importlib.util.spec_from_file_location("any", "edited_parts/by_spec.py")
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        runpy.run_path("edited_parts/by_runpy.py")
+        exec(Path("edited_parts/by_exec.py").read_text())
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "generated.py").touch()
+            runpy.run_path(f"{folder}/generated.py")
+        self.log("val_loss", float(self.true_length))
+"""
+
+
+def test_files_that_run_without_an_import_count_too(glorot):  # noqa: F811
+    Path("edited.py").write_text(MODEL + LOADERS)
+    Path("sweep.yaml").write_text(SWEEP.replace("Model", "Loading"))
+    for name in (names := ("by_spec", "by_runpy", "by_exec")):
+        set_value(name, 1)
+    glorot("sweep", "sweep.yaml")
+    for name in names:
+        assert the_run().is_settled()
+        set_value(name, 20)
+        assert the_run().is_outdated()
+        set_value(name, 1)
+
+
+def test_only_the_run_itself_gets_a_credential(glorot, capsys):  # noqa: F811
+    Path("edited.py").write_text(MODEL + LOADERS)
+    text = SWEEP.replace("edited.Model", "{class_path: edited.Loading, init_args: {api_key: ZZa}}")
+    Path("sweep.yaml").write_text(text.replace("seeds: [0]", "grid: {model.hf_token: [ZZb, ZZcd]}"))
+    for name in ("by_spec", "by_runpy", "by_exec"):
+        set_value(name, 1)
+    for options, count in ((["--dry-run"], 0), (["--jobs=1"], 8), ([], 0)):
+        glorot("sweep", "sweep.yaml", *options)
+        assert len(steps()) == count and "ZZ" not in str(capsys.readouterr())
+    assert list(pd.read_csv("sweep/summary.csv").val_loss_mean) == [6, 7]
+    assert not any(
+        "ZZ" in p.read_text() for p in Path("sweep").rglob("*") if p.suffix in (".csv", ".json")
+    )
+    assert stored()[0]["config"]["model"]["init_args"] == {"hf_token": "***", "api_key": "***"}
+
+
 @pytest.mark.parametrize(("value", "expected"), [(1, [2, 3]), (20, [0, 1, 2, 3])])
 def test_a_checkpoint_is_resumed_only_by_the_code_that_saved_it(glorot, value, expected):  # noqa: F811
     Path("fail").touch()
