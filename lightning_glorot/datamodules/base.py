@@ -17,7 +17,12 @@ from lightning_glorot._utils.errors import InputError, check_version, one_of, wh
 from lightning_glorot.callbacks.both_lightnings import LightningDataModule
 from lightning_glorot.datamodules.examples import Batch, LabelledImages, PixelScale, ShapesetStream
 from lightning_glorot.datamodules.loaders import EndlessLoader, EpochLoader, EvaluationLoader
-from lightning_glorot.datamodules.preparation import Preparation, check_compatible, data_state
+from lightning_glorot.datamodules.preparation import (
+    Preparation,
+    check_compatible,
+    data_state,
+    mismatch,
+)
 
 STATE_VERSION = 2
 _PROBE_EXAMPLES, _PROBE_VALUES = 300, 1_000_000
@@ -29,6 +34,7 @@ class Splits(NamedTuple):
     test: LabelledImages
     class_names: tuple[str, ...]
     preparation: Preparation  # The part that only the subclass knows.
+    validation_fault: str | None = None  # Why it may hold images that were trained on.
 
 
 class BaseDataModule(LightningDataModule):
@@ -104,7 +110,9 @@ class BaseDataModule(LightningDataModule):
 
     @override
     def val_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader(self._splits_for_trainer().validation)
+        if fault := self._splits_for_trainer().validation_fault:
+            raise mismatch(fault)  # Only now, since testing on another source does not need it.
+        return self._evaluation_loader(self._splits.validation)
 
     @override
     def test_dataloader(self) -> EvaluationLoader:

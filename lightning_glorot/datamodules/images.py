@@ -1,7 +1,9 @@
 """Anyone's own labelled images."""
 
 import os
+import re
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ from lightning_glorot.datamodules.preparation import Preparation, mismatch
 if TYPE_CHECKING:
     from lightning_glorot.datamodules.files.building import Decoded, Split
     from lightning_glorot.datamodules.files.source import Source
+
+_NAMES_A_SPLIT = re.compile(r"split|subset|partition|usage|^(set|fold)$|is.?(val|test|train)", re.I)
 
 
 class ImageDataModule(BaseDataModule):
@@ -106,11 +110,10 @@ class ImageDataModule(BaseDataModule):
         self._check(decoded)
         names = stored.get("class_names", decoded["class_names"])
         splits, preparation = self._complete(self._renumbered(decoded, names), stored)
-        preparation["settings"] |= {
-            "image_column": self.image_column,
-            "label_column": self.label_column,
-            "config_name": self.config_name,
-        }
+        faults = self._compare_images(splits, decoded, stored, preparation)
+        if faults.get("test"):
+            raise mismatch(str(faults["test"]))
+        preparation["settings"] |= {**decoded.get("columns", {}), "config_name": self.config_name}
         for mode, white in decoded.get("whites", {}).items():
             preparation["settings"][f"white in 32-bit images of mode {mode} at"] = white
         scale = self._scale(splits["train"]["images"], stored)
@@ -123,7 +126,7 @@ class ImageDataModule(BaseDataModule):
             message = f"Every image of these classes is held out from training: {some(untrained)}"
             warnings.warn(f"{message}. Add more, or change split_seed.", stacklevel=1)
         rank_zero_info(f"lightning-glorot: {self._summary(decoded, splits, counts, skipped)}")
-        return Splits(train, validation, test, tuple(names), preparation)
+        return Splits(train, validation, test, tuple(names), preparation, faults.get("validation"))
 
     def _decode(self) -> tuple["Decoded", Sequence[Path]]:
         """The source's own splits, and the files that it does not read."""
@@ -184,6 +187,22 @@ class ImageDataModule(BaseDataModule):
             )
         return splits | drawn, how
 
+    def _compare_images(
+        self, splits: dict[str, "Split"], decoded: "Decoded", stored: Preparation, now: Preparation
+    ) -> dict[str, str | None]:
+        """Add the training images to ``now``, and say which splits may hold the stored ones."""
+        from lightning_glorot.datamodules.files import locating, splitting
+
+        if "keys" not in splits["train"]:
+            return {}
+        now["trained"] = splitting.trained_keys(splits)
+        now["source"] = zlib.crc32(os.fsencode(locating.locate(self.source)))
+        # A source that has gained a split has probably made it of its old images.
+        drawn = {*(stored.get("cuts") or ())} if stored.get("source") == now["source"] else set()
+        drawn |= splits.keys() - decoded["splits"].keys()
+        names = ("test", "validation") if stored.get("trained") else ()
+        return {n: splitting.fault(splits, n, stored["trained"], n in drawn) for n in names}
+
     def _summary(
         self,
         decoded: "Decoded",
@@ -211,6 +230,10 @@ class ImageDataModule(BaseDataModule):
             warnings.warn(f"Skipped {count:,} unreadable images: {which}.", stacklevel=1)
         if decoded["unlabelled"]:
             warnings.warn(f"Skipped {decoded['unlabelled']:,} images with no label.", stacklevel=1)
+        column = next(filter(_NAMES_A_SPLIT.search, decoded.get("header", ())), None)
+        if column and len(decoded["splits"]) == 1:
+            message = f"The column {column!r} does not decide the splits, which are drawn at random"
+            warnings.warn(f"{message}. To set them, use train, val and test folders.", stacklevel=1)
         if not self.allow_similar_labels:
             self._check_spelling(decoded["class_names"])
         self._check_classes(_counts(decoded["splits"]["train"], decoded["class_names"]))

@@ -19,6 +19,8 @@ class Preparation(TypedDict, total=False):
     statistics: list[list[float]]  # The mean and deviation of each channel, if they are used.
     cuts: dict[str, float] | None  # Where each held-out split ends. None for stratified splits.
     pool: int  # A checksum of the images from which stratified splits were drawn.
+    trained: list[int]  # The lowest keys of the images that were in the training split alone.
+    source: int  # A checksum of where the images were.
 
 
 def data_state(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -33,7 +35,7 @@ def check_compatible(current: Preparation, stored: Preparation) -> None:
     differences = [
         f"{name} {now[name]!r}, not {value!r}"
         for name, value in stored.get("settings", {}).items()
-        if value is not None and now.get(name, value) != value
+        if now.get(name, value) != value
     ]
     found = set(current["class_names"])
     known = set(stored.get("class_names", found))

@@ -1,12 +1,14 @@
 """A checkpoint gets its data as they were in training, or a refusal that names the difference."""
 
 import json
+import os
 import pickle
 import shutil
 import zlib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -42,12 +44,27 @@ def add_a_bright_tiff():
     Image.fromarray(np.full((6, 8), 200, "f")).save("set/cat/bright.tif")
 
 
+def sort_into_splits():
+    for path in list(Path("set").glob("*/*")):
+        os.renames(path, Path("set", "test" if int(path.stem) < 3 else "train", *path.parts[1:]))
+
+
+def convert_to_jpeg():
+    for path in list(Path("set").rglob("*.png")):
+        with Image.open(path) as image:
+            image.save(path.with_suffix(".jpg"))
+        path.unlink()
+
+
 @pytest.mark.parametrize("kind", [ImageDataModule, Renamed])
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
         (lambda: Path("set/cat").rename("set/kitten"), {}, "new classes: kitten; missing.*: cat"),
         (lambda: shutil.rmtree("set/cat"), {}, "missing classes: cat"),
+        (sort_into_splits, {}, "a test split of their own that holds images which were trained on"),
+        (convert_to_jpeg, {}, "only 0% of the training images"),
+        (lambda: (sort_into_splits(), convert_to_jpeg()), {}, "only 0% of the training images"),
         (add_a_bright_tiff, {}, "white in 32-bit images .* 255, not 1"),
         (list, {"pixels": "centered"}, "pixels 'centered', not 'unit'"),
         (list, {"image_size": (8, 6)}, r"image_size \(8, 6\), not \(6, 8\)"),
@@ -61,6 +78,37 @@ def test_a_difference_is_refused_by_name(kind, change, options, message):
     change()
     with pytest.raises(ValueError, match=message):
         loss(kind("set", **options))
+
+
+def test_some_other_photos_and_a_separate_test_set_are_accepted():
+    train(ImageDataModule(write_folder("set/train", each=30).parent))
+    for n in range(10):
+        Path(f"set/train/cat/{n}.png").unlink()
+        picture(5000 + n).save(f"set/train/dog/new {n}.png")
+    assert loss(ImageDataModule("set")) > 0
+    write_folder("other/train", first=1000)
+    for root in ("set", "other"):
+        write_folder(f"{root}/test", first=2000)
+    other = ImageDataModule("other")
+    assert loss(ImageDataModule("set")) == loss(other)
+    with pytest.raises(ValueError, match="the validation split may hold converted copies"):
+        other.val_dataloader()
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_columns_that_were_chosen_or_passed_over_are_named(kind):
+    columns = {"label": ["a", "b"] * 10, "other": ["b", "a"] * 10, "Split": ["train", "test"] * 10}
+    if kind == "csv":
+        files = [path.relative_to("set") for path in write_folder("set").glob("*/*")]
+        pd.DataFrame({"file_name": files, **columns}).to_csv("set/metadata.csv")
+    else:
+        write_parquet("set/a.parquet", [picture(n) for n in range(20)], **columns)
+    with pytest.warns(UserWarning, match="The column 'Split' does not decide the splits"):
+        assert loss(train(ImageDataModule("set"))) == loss(
+            ImageDataModule("set", label_column="LABEL")
+        )
+        with pytest.raises(ValueError, match="label_column 'other', not 'label'"):
+            loss(ImageDataModule("set", label_column="other"))
 
 
 def test_resuming_and_shapeset_are_checked_too():

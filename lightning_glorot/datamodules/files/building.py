@@ -52,6 +52,8 @@ class Decoded(TypedDict):
     unreadable: list[str]
     unlabelled: int
     whites: NotRequired[dict[str, float]]
+    columns: NotRequired[dict[str, str]]
+    header: NotRequired[list[str]]
 
 
 def build(source: Source, options: Options) -> Decoded:
@@ -102,6 +104,8 @@ class _Builder:
             unreadable=self._unreadable,
             unlabelled=self._unlabelled,
             whites=self._whites,
+            columns={option: folded(name) for option, name in self._source.columns.items()},
+            header=list(self._source.header),
         )
 
     def _read(self, split: str) -> tuple[list[np.ndarray], list[str], list[int]]:

@@ -51,7 +51,8 @@ class MetadataSource(Source):
     def fingerprint(self) -> str:
         listed = [(s, row.name, row.label) for s, rows in self._rows.items() for row in rows]
         files = (row.data for rows in self._rows.values() for row in rows)
-        return f"{listed} {fingerprint_files(path for path in files if isinstance(path, Path))}"
+        digest = fingerprint_files(path for path in files if isinstance(path, Path))
+        return f"{self.header} {listed} {digest}"
 
     @override
     def sizes(self) -> dict[str, int | None]:
@@ -68,6 +69,9 @@ class MetadataSource(Source):
     def _read(self, table: Path) -> Iterator[tuple[str, Row]]:
         columns, lines = read_table(table)
         image, label = self._columns(table, columns)
+        if label:
+            self.columns = {"image_column": _known_as(image), "label_column": label}
+            self.header = columns
         # Splits are named by the folders down to the table, or by those just below it.
         has_splits = any(p.is_dir() and split_of(p.name) == "train" for p in table.parent.iterdir())
         depth = len(table.parent.relative_to(self._root).parts) + has_splits
@@ -91,8 +95,7 @@ class MetadataSource(Source):
     def _columns(self, table: Path, columns: list[str]) -> tuple[str, str]:
         """A table with no other column has no labels, as is usual for a test split."""
         paths = path_columns(columns)
-        # datasets calls the column file_name "image", and the column mask_file_name "mask".
-        known_as = {name[: -len("_file_name")] or "image": name for name in paths}
+        known_as = {_known_as(name): name for name in paths}
         asked = known_as.get(self._asked[0] or "", self._asked[0])
         image = choose_column(table, "image_column", asked, paths, columns)
         if not (others := [name for name in columns if name not in paths]):
@@ -101,6 +104,11 @@ class MetadataSource(Source):
         return image, choose_column(
             table, "label_column", self._asked[1], likely_labels(others), columns
         )
+
+
+def _known_as(column: str) -> str:
+    """datasets calls the column file_name "image", and the column mask_file_name "mask"."""
+    return column[: -len("_file_name")] or "image"
 
 
 def is_metadata(path: Path) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,11 +41,15 @@ class Source(ABC):
     """Labelled images in splits, among "train", "validation" and "test".
 
     Attributes:
+        columns: The ``image_column`` and ``label_column`` that it has read, if it is a table.
+        header: The names of all its columns.
         skipped: The files that it does not read.
         linked: Files that ``fingerprint`` misses, since only reading the rows has revealed them.
         is_cacheable: False once it has read something whose changes we could not notice.
     """
 
+    columns: Mapping[str, str] = {}
+    header: Sequence[str] = ()
     skipped: Sequence[Path] = ()
     linked: Sequence[Path] = ()
     is_cacheable = True

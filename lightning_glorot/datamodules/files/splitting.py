@@ -1,4 +1,4 @@
-"""Two seeded ways to hold splits out of the training images."""
+"""Two seeded ways to hold splits out of the training images, and a check that they stay apart."""
 
 import hashlib
 import zlib
@@ -9,6 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from lightning_glorot.datamodules.files.building import Split
+
+_MOST_KEYS = 4096
+_MOST_SHARED = 0.001  # Two of many images can have one key by chance.
 
 
 def by_image(
@@ -42,6 +45,25 @@ def checksum(pool: Split, names: Sequence[str]) -> int:
     """Of all in the source that decides the stratified splits."""
     rows = np.sort((pool["labels"] << 32 | pool["checksums"]).numpy())
     return zlib.crc32(" ".join(names).encode() + rows.tobytes())
+
+
+def trained_keys(splits: Mapping[str, Split]) -> list[int]:
+    """A sample of the images that only training has. Keys are random, so the lowest will do."""
+    held = np.concatenate([splits[name]["keys"] for name in ("validation", "test")])
+    return np.setdiff1d(splits["train"]["keys"], held)[:_MOST_KEYS].tolist()
+
+
+def fault(splits: Mapping[str, Split], name: str, trained: list[int], is_drawn: bool) -> str | None:
+    """Why this split may hold images of ``trained``. An image that was saved anew has a new key."""
+    keys = splits[name]["keys"].numpy()
+    if np.isin(keys, trained).sum() > _MOST_SHARED * (keys <= trained[-1]).sum():
+        return f"a {name} split of their own that holds images which were trained on"
+    if is_drawn and (left := np.isin(trained, splits["train"]["keys"]).mean()) < 0.5:
+        return (
+            f"only {left:.0%} of the training images as they were, so the {name} split may hold "
+            f"converted copies of them. A separate {name} set needs a {name} folder beside train"
+        )
+    return None
 
 
 def _place(key: int, seed: int) -> float:

@@ -63,7 +63,8 @@ class TableSource(Source):
         from datasets import Image
 
         image_column, label_column = self._columns
-        features = self._features(split)
+        self.columns = {"image_column": image_column, "label_column": label_column}
+        self.header, features = list(self._features("train")), self._features(split)
         if label_column not in features:
             return
         names = getattr(features[label_column], "names", None)
