@@ -1,5 +1,6 @@
 """``find_learning_rate``, for a LightningModule or a plain one."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -120,6 +121,13 @@ def _plain_learner(
 ) -> PlainLearner:
     silence_logs(model)
     trained = [p for p in model.parameters() if p.requires_grad] or model.parameters()
+    try:
+        inspect.signature(make_optimizer).bind(trained, _ANY_RATE)
+    except TypeError as error:
+        raise InputError(
+            "optimizer= is called with two positional arguments, the parameters and a learning "
+            f"rate, and this one does not take them ({error})."
+        ) from error
     if not isinstance(optimizer := make_optimizer(trained, _ANY_RATE), Optimizer):
         raise InputError(f"Expected optimizer= to return one optimizer, got {optimizer!r}.")
     if hasattr(data, "train_dataloader"):

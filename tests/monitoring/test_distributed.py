@@ -41,7 +41,7 @@ def check(case, world):
                 where,
             )
             assert saved(f"{case}-{where}", rank)[1] == saved(f"{case}-{where}")[1]
-        assert len(list(Path(f"logs/{case}-{where}/version_0").glob("events.*"))) == 1
+        assert len(list(Path(f"logs/{case}-{where}/version_0").glob("events.*.glorot"))) == 1
 
     # The same step by hand, with the ranks one after another.
     net, batches = ranks.network(), [ranks.batch_of(rank) for rank in range(world)]
