@@ -10,7 +10,7 @@ def show(text: str) -> None:
     """Print above any progress bar."""
     stream: Any = sys.stdout
     with tqdm.external_write_mode():
-        if stream is None or stream is not sys.__stdout__:
+        if stream is not sys.__stdout__ or stream is None:
             print(text)
             return
         # Text that a closed pipe has refused stays in its buffer, and Python would then end with

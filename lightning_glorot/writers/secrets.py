@@ -43,7 +43,7 @@ _VALUE = re.compile(
 )
 _ENOUGH_TO_JUDGE = 200
 _WITHOUT_NAME = re.compile(
-    r"""(://[^\s/:'"]*:)(?!\d+(?:[/?,]|$))(?:\S{0,999}(?=@)|[^\s/'"]+$)"""  # A password, and no port.
+    r"""(://[^\s/:'"]*:)(?!\d+(?:[/?,]|$))(?:\S{0,999}(?=@)|[^\s/'"]+$)"""  # A password.
     r"""|(https?://)[^\s/:@'"]+(?=@)"""  # A token in place of a user's name.
     r"""|(\bBearer )[^\s'"]+"""
 )
