@@ -2,19 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-fast lint lint-page wheel-check reproduction pictures bench gpu-check
+.PHONY: demo test test-fast test-oldest lint lint-page wheel-check reproduction pictures bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/glorot demo
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/installed-optional
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # The parts that a new statistic or rule can break, without processes, compilers or a browser.
+FAST_TESTS := --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow" \
+	tests/test_architecture.py tests/statistics tests/measure/test_probe.py tests/diagnosis \
+	tests/monitoring/test_tracking.py tests/monitoring/test_watch.py tests/observe tests/integrations
+
 test-fast: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow" \
-		tests/test_architecture.py tests/statistics tests/measure/test_probe.py tests/diagnosis \
-		tests/monitoring/test_tracking.py tests/monitoring/test_watch.py
+	$(BIN)/pytest $(FAST_TESTS)
+
+# Old libraries warn of one another, so only our own kind of warning is an error here.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -o filterwarnings=error::RuntimeWarning $(FAST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -56,6 +62,17 @@ gpu-check: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# transformers behaves differently once it can import these, so they get a folder of their own.
+.venv/installed-optional: .venv/installed-dev
+	$(PIP) --upgrade --no-deps --target .venv/optional \
+		deepspeed bitsandbytes einops hjson msgpack ninja py-cpuinfo
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
 	touch $@
 
 .venv/installed-peers: .venv/installed

@@ -51,7 +51,7 @@ def break_on_one_rank(wrap):
             norm = nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
     norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-    error = monitor._updated_core().timeline.rows["gradient_norm"][-1] / norm.item() - 1
+    error = monitor._results.timeline.rows["gradient_norm"][-1] / norm.item() - 1
     return [[f.rule, f.step, f.values.get("rank")] for f in monitor.findings], bool(
         abs(error) < 1e-4
     )

@@ -7,8 +7,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import lightning_glorot as lg
-from tests import designs
-from tests.simulated_device import FLOAT64_USES, HOST_WAITS, OPERATIONS, move_module, to_device
+from tests import designs, zoo
+from tests.observe.plain import recorded
+from tests.simulated_device import (
+    DEVICE,
+    FLOAT64_USES,
+    HOST_WAITS,
+    OPERATIONS,
+    move_module,
+    to_device,
+)
 
 
 def network(on_device):
@@ -66,6 +74,29 @@ def late_nan():
         return monitor.findings[-1].to_dict()
 
 
+class ToDevice(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, values: to_device(values))
+    backward = staticmethod(lambda ctx, gradient: gradient.on_cpu.clone())
+
+
+def awkward_placements():
+    """A model on two devices, a learning rate on the device, and a default device."""
+    first, last = nn.Linear(8, 32).requires_grad_(False), move_module(nn.Linear(32, 3))
+    net = nn.Sequential(first, nn.ReLU(), zoo.Forward(lambda m, x: ToDevice.apply(x)), last)
+    x, y = torch.randn(32, 8, requires_grad=True), to_device(torch.arange(32) % 3)
+    optimizer = torch.optim.SGD(last.parameters(), 0.1, foreach=False)
+    optimizer.param_groups[0]["lr"] = to_device(torch.tensor(0.25))
+    with lg.watch(net, optimizer, log_dir="placed", strict=True) as monitor, torch.device(DEVICE):
+        for _ in range(3):
+            F.cross_entropy(net(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return [
+        monitor.snapshot.layers["1"].backprop_std > 0,
+        *map(float, recorded("placed", "learning_rate")),
+    ]
+
+
 def results(on_device):
     net, batch = network(on_device)
     found = [
@@ -93,6 +124,7 @@ if __name__ == "__main__":
         work.__name__: waits(work) for work in (lg.diagnose, lg.probe, live, next_token)
     }
     report["late_nan"], report["record"] = late_nan(), cost_of_the_record()
+    report["placements"] = awkward_placements()
     report["float64"] = sorted(FLOAT64_USES)
     report["qr"] = [str(operation) for operation in OPERATIONS if "_qr" in str(operation)]
     print(json.dumps(report))

@@ -96,7 +96,7 @@ PROVIDERS = metadata.packages_distributions()
         (
             registers_a_hook,
             "",
-            {"capture/hooks.py", "capture/optimizer_hooks.py", "_utils/torch_internals.py"},
+            {"capture/hooks.py", "observe/step_tracker.py", "_utils/torch_internals.py"},
             ["self.register_forward_hook(f)", "getattr(x, 'register_hook')(f)"],
         ),
         (

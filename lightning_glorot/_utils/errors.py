@@ -1,10 +1,14 @@
 """The error for a user's mistake, and the checks that raise it."""
 
+import gc
 import math
+import signal
 import traceback
 from collections.abc import Collection
 from numbers import Integral, Real
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 
 class InputError(ValueError):
@@ -59,8 +63,29 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def release_frames(error: BaseException | None) -> None:
-    """Free the local variables, and with them the tensors, that a traceback keeps alive."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+def contain(error: BaseException) -> None:
+    """Call this first, wherever an exception is caught during a user's run.
+
+    What a signal handler has raised is the user's, and is raised again. Of any other exception, it
+    frees the local variables, and with them the tensors, that the traceback keeps alive.
+    """
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code in handlers or _was_given_its_caller(frame):
+            raise error
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """As a handler is, also one that has removed itself. ``f_locals`` would outlive clearing."""
+    values = gc.get_referents(frame)
+    values += [item for value in values if type(value) is tuple for item in value]
+    # One reference to the caller is the frame's own.
+    return frame.f_back is not None and sum(value is frame.f_back for value in values) > 1
+
+
+def _code_of(handler: Any) -> Any:
+    return getattr(getattr(handler, "func", handler), "__code__", None)

@@ -144,10 +144,11 @@ def fabric_module(wrapper: Any) -> Any:
     return wrapper._forward_module if type(wrapper).__name__ == "_FabricModule" else None
 
 
-def fabric_scaler(optimizer: Any) -> Any:
-    """The GradScaler behind an optimizer that ``fabric.setup`` has wrapped, or ``None``."""
-    precision = getattr(vars(optimizer).get("_strategy"), "precision", None)
-    return getattr(precision, "scaler", None)
+def scaler_behind(wrapper: Any) -> Any:
+    """The GradScaler of an optimizer that Fabric or Accelerate has wrapped, or ``None``."""
+    precision = getattr(vars(wrapper).get("_strategy"), "precision", None)
+    scaler = vars(wrapper).get("scaler") or getattr(precision, "scaler", None)
+    return scaler if hasattr(scaler, "unscale_") else None
 
 
 def explain_our_models(pytorch_lightning: ModuleType) -> None:

@@ -1,59 +1,97 @@
-"""Communication between ranks. Every rank must make these calls, whatever it has seen."""
+"""Work that all ranks must do together, because the user has asked for a pass on all of them."""
 
-import atexit
 import re
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
-from typing import Any, ClassVar, TypeVar
+from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.errors import InputError, describe, release_frames
+from lightning_glorot._utils.errors import contain, describe
+from lightning_glorot._utils.rank_exchange import RankExchange, Result, Share, is_alone
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 
-Share = TypeVar("Share")
-Result = TypeVar("Result")
 
-_SECONDS_FOR_ROLL_CALL = 60
-_SECONDS_BEFORE_EXIT = 0.2
+class OtherRankFailed(RuntimeError):
+    """That rank has the error itself."""
 
 
 def combine(share: Share, function: Callable[[list[Share]], Result]) -> Result:
-    """Apply ``function``, which must not raise, to all ranks' shares; each rank gets the result."""
-    if is_alone():
-        return function([share])
-    _register_pause_at_exit()
-    shares: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(share, shares)
-    result: list[Any] = [function(shares) if shares else None]
-    dist.broadcast_object_list(result)
-    return result[0]
-
-
-@cache
-def _register_pause_at_exit() -> None:
-    """Our last collective may come just before the program ends.
-
-    Gloo's threads take the GIL to free its tensors, and abort the process if Python is shutting
-    down by then. Nothing tells when they are done, and ``destroy_process_group`` does not wait for
-    them while a model holds the group.
-    """
-    atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
+    """Apply ``function`` to the shares of all ranks, which all call this and get the result."""
+    exchange = _shared_exchange()
+    result = exchange.combine("share", 0, share, function, is_patient=True)
+    _check_attendance(exchange)
+    return result
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
-    """Whether any rank's flag is set. It is cheaper than ``combine``."""
+    """For ranks that we have started ourselves. It is cheaper than ``combine``."""
     if is_alone():
         return flag
     count = torch.tensor(int(flag), device=device)
     dist.all_reduce(count)
     return bool(count)
+
+
+@contextmanager
+def fail_together(exchange: RankExchange | None = None, step: int = 0) -> Iterator[None]:
+    """If one rank raises inside, all do, so that none is left waiting in a collective.
+
+    The ranks meet before each collective and at the end. A rank that has failed comes to the next
+    meeting, whichever that is, and brings its error.
+    """
+    if (ranks := exchange or _shared_exchange()).size == 1:
+        yield
+        return
+
+    def meet(at: str, failure: str = "") -> None:
+        is_needed = at == "collective" or exchange is None
+        met = ranks.combine("meeting", step, (at, failure), list, is_patient=is_needed)
+        places, failures = zip(*met, strict=True)
+        if failure:
+            return
+        if any(failures):
+            raise OtherRankFailed(f"On another rank: {max(failures)}")
+        if len(set(places)) > 1:
+            raise RuntimeError("The ranks made different numbers of collective calls.")
+        if is_needed:
+            _check_attendance(ranks)
+
+    try:
+        with _BeforeCollectives(lambda: meet("collective")):
+            yield
+    except OtherRankFailed:
+        raise
+    except Exception as error:
+        contain(error)  # The meeting needs memory too.
+        meet("failure", describe(error))
+        raise
+    meet("end")
+
+
+def without_collectives() -> AbstractContextManager[Any]:
+    """Raise at the first collective, in a pass that the other ranks may not be making."""
+
+    def refuse() -> None:
+        raise RuntimeError("it communicates with other ranks")
+
+    return nullcontext() if is_alone() else _BeforeCollectives(refuse)
+
+
+def share_parameters(model: nn.Module) -> None:
+    """Give every rank the first one's values. Under NCCL, weights on the host go through a GPU."""
+    if is_alone():
+        return
+    gpu = next((p.device for p in model.parameters() if p.is_cuda), "cuda")
+    needs_gpu = dist.get_backend() == "nccl"
+    for parameter in (p.detach() for p in model.parameters() if p.requires_grad):
+        values = (parameter.to(gpu) if needs_gpu and parameter.is_cpu else parameter).contiguous()
+        dist.broadcast(values, 0)
+        parameter.copy_(values)
 
 
 class _BeforeCollectives(torch_internals.DispatchMode):
@@ -73,84 +111,15 @@ class _BeforeCollectives(torch_internals.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class _OtherRankFailed(RuntimeError):
-    """An error that every rank already knows of."""
+def _shared_exchange() -> RankExchange:
+    return _exchange_in(None if is_alone() else torch_internals.default_store())
 
 
-@contextmanager
-def fail_together() -> Iterator[None]:
-    """If one rank raises inside, all do, so that none is left waiting for it.
-
-    The ranks meet before each collective and at the end. A rank that has failed comes to the next
-    meeting, whichever that is, and brings its error.
-    """
-    if is_alone():
-        yield
-        return
-
-    def meet(at: str, failure: str = "") -> None:
-        places, failures = zip(*combine((at, failure), list), strict=True)
-        if not failure and any(failures):
-            raise _OtherRankFailed(f"On another rank: {max(failures)}")
-        if not failure and len(set(places)) > 1:
-            raise _OtherRankFailed("The ranks made different numbers of collective calls.")
-
-    try:
-        with _BeforeCollectives(lambda: meet("collective")):
-            yield
-    except _OtherRankFailed:
-        raise
-    except Exception as error:
-        release_frames(error)  # The meeting needs memory too.
-        meet("failure", describe(error))
-        raise
-    meet("end")
+@lru_cache(1)
+def _exchange_in(store: Any) -> RankExchange:
+    return RankExchange("together")
 
 
-def without_collectives() -> AbstractContextManager[Any]:
-    """Raise at the first collective, in a pass that the other ranks may not be making."""
-
-    def refuse() -> None:
-        raise RuntimeError("it communicates with other ranks")
-
-    return nullcontext() if is_alone() else _BeforeCollectives(refuse)
-
-
-class RollCall:
-    """Checks that all ranks have made an object, without a collective, which would hang if not."""
-
-    _made: ClassVar[Counter[str]] = Counter()
-
-    def __init__(self, name: str) -> None:
-        self._name, self._key = name, f"lightning_glorot/{name}/{self._made[name]}"
-        self._made[name] += 1
-        if not is_alone():
-            torch_internals.default_store().add(self._key, 1)
-
-    def check(self) -> None:
-        deadline = time.monotonic() + _SECONDS_FOR_ROLL_CALL
-        while (
-            not is_alone()
-            and torch_internals.default_store().add(self._key, 0) < dist.get_world_size()
-        ):
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"Only some ranks have called {self._name}. Call it on every rank: they "
-                    "measure together, and only rank 0 prints and writes."
-                )
-            time.sleep(0.01)
-
-
-def share_parameters(model: nn.Module) -> None:
-    """Give every rank the first one's values, whichever device the model is on."""
-    if is_alone():
-        return
-    needs_gpu = dist.get_backend() == "nccl"
-    for parameter in (p.detach() for p in model.parameters() if p.requires_grad):
-        values = (parameter.cuda() if needs_gpu else parameter).contiguous()
-        dist.broadcast(values, 0)
-        parameter.copy_(values)
-
-
-def is_alone() -> bool:
-    return not (dist.is_available() and dist.is_initialized())
+def _check_attendance(exchange: RankExchange) -> None:
+    if exchange.absent:
+        raise RuntimeError(f"This needs every rank, and rank {exchange.absent[0]} did not come.")

@@ -27,6 +27,15 @@ def user_line() -> str | None:
     return None
 
 
+def call_site() -> int:
+    """A number that is the same whenever the same lines have led here."""
+    lines, frame = [], inspect.currentframe()
+    while frame:
+        lines.append((id(frame.f_code), frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
 def definition_line(function: Any) -> str | None:
     """``"path:line"`` at which the user has defined this function or method."""
     code = getattr(inspect.unwrap(function), "__code__", None)

@@ -61,14 +61,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def copy_with_tensors(
-    value: Any, copy_tensor: Callable[[Tensor], Tensor], shared: Iterable[Any] = ()
+    value: Any, copy_tensor: Callable[[Tensor], Tensor], in_place: dict[int, Any] | None = None
 ) -> Any:
     """A deep copy of any object, since a model may change its input, such as an attention cache.
 
-    ``copy_tensor`` copies each tensor, and the ``shared`` objects are not copied.
+    ``copy_tensor`` copies each tensor, and ``in_place`` gives what stands for some objects, by id.
     """
     with _CopyingTensors(copy_tensor):
-        return copy.deepcopy(value, {id(item): item for item in shared})
+        return copy.deepcopy(value, dict(in_place or {}))
 
 
 class _CopyingTensors(TorchFunctionMode):

@@ -4,8 +4,9 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +17,31 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These are C functions, which cost little at every step.
+graph_task_id = torch._C._current_graph_task_id  # It is -1 outside a backward pass.
+without_function_modes = torch._C.DisableTorchFunction
+set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # It returns the one before.
+frame_at = sys._getframe
+version_counter = attrgetter("_version")
+
 
 def in_backward() -> bool:
     """Whether autograd is running, as it is when a checkpointed block is recomputed."""
-    return torch._C._current_graph_task_id() != -1
+    return graph_task_id() != -1
 
 
-def in_transform() -> bool:
-    """Whether tensors are torch.func's wrappers, which must not outlive the transform."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def in_compiler() -> bool:
-    """Whether torch.compile is at work. It also handles fake tensors when it is not tracing."""
-    return torch._guards.CompileContext.try_get() is not None
+def is_pass_hidden() -> bool:
+    """Whether what runs now is recomputed, transformed, traced, compiled or captured."""
+    return bool(
+        graph_task_id() != -1
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.compiler._is_compiling_flag
+        or getattr(torch._guards._TLS, "compile_context", None)
+        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    )
 
 
 class DispatchMode(TorchDispatchMode):
@@ -81,33 +93,29 @@ class hidden_from_modes:
         self._functions.__exit__(*exception)
 
 
-class unobserved:
-    """Turns off autograd and function modes. It runs at every step, so it is no generator."""
-
-    def __enter__(self) -> None:
-        self._had_gradients, self._guard = torch.is_grad_enabled(), torch._C.DisableTorchFunction()
-        self._guard.__enter__()
-        torch._C._set_grad_enabled(False)
-
-    def __exit__(self, *exception: Any) -> None:
-        torch._C._set_grad_enabled(self._had_gradients)
-        self._guard.__exit__(*exception)
-
-
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """The 2-norm of each, in one operation, and in float32 unless some are in float64."""
-    is_wide = any(tensor.dtype is torch.float64 for tensor in tensors)
-    return list(torch._foreach_norm(tensors, 2, torch.float64 if is_wide else torch.float32))
+def norms(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of each, outside autograd, and in float32 unless some are in float64."""
+    is_wide = torch.float64 in set(map(attrgetter("dtype"), tensors))
+    found = torch._foreach_norm(tensors, 2, torch.float64 if is_wide else torch.float32)
+    return stacked.detach() if (stacked := torch.stack(found)).requires_grad else stacked
 
 
 def copies(tensors: list[Tensor]) -> list[Tensor]:
-    """A copy of each floating-point tensor, in one operation."""
-    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+    """A copy of each floating-point tensor, in one operation for each device."""
+    made = {d: iter(torch._foreach_mul(there, 1)) for d, there in _by_device(tensors).items()}
+    return [next(made[tensor.device]) for tensor in tensors]
 
 
 def subtract_in_place(tensors: list[Tensor], others: list[Tensor]) -> None:
-    if tensors:
-        torch._foreach_sub_(tensors, others)
+    for ours, theirs in zip(*(_by_device(x).values() for x in (tensors, others)), strict=True):
+        torch._foreach_sub_(ours, theirs)
+
+
+def _by_device(tensors: list[Tensor]) -> dict[torch.device, list[Tensor]]:
+    groups: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.device, []).append(tensor)
+    return groups
 
 
 def local_shard(tensor: Any) -> Tensor:
@@ -120,12 +128,6 @@ def live_loss_scale(scaler: Any) -> Tensor | None:
     return scaler and scaler._scale
 
 
-def at_end_of_backward(action: Callable[[], None]) -> None:
-    """From inside a backward pass: act after it, and after the last steps of DDP and FSDP."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(action))
-
-
 def set_global_module_hooks(before: Any, after: Any) -> None:
     """Register our one pair of global forward hooks, or remove it if given ``None``.
 
@@ -136,6 +138,7 @@ def set_global_module_hooks(before: Any, after: Any) -> None:
     for hooks, hook in (
         (registry._global_forward_pre_hooks, before),
         (registry._global_forward_hooks, after),
+        (registry._global_forward_hooks_always_called, after and True),  # Also if forward raises.
     ):
         if hook:
             hooks["lightning_glorot"] = hook
@@ -148,19 +151,26 @@ def push_mode(mode: TorchFunctionMode) -> None:
 
     ``torch.device`` is such a mode too, and it must stay at the very bottom.
     """
+    remove_mode(mode)
+    vars(mode)["is_unwanted"] = False
     stack = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
     position = int(bool(stack) and isinstance(stack[0], DeviceContext))
     for item in (*stack[:position], mode, *stack[position:]):
         _push_mode(item)
 
 
-def remove_mode(mode: TorchFunctionMode) -> bool:
-    """Take a mode off the stack from wherever it is, and say whether it was there."""
+def remove_mode(*modes: TorchFunctionMode) -> bool:
+    """Take modes off the stack from wherever they are, and say whether one was there.
+
+    torch takes a mode away while it runs, and then puts it back. Such a one goes at the next call.
+    """
+    for mode in modes:
+        vars(mode)["is_unwanted"] = True
     stack = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     for other in reversed(stack):
-        if other is not mode:
+        if not getattr(other, "is_unwanted", False):
             _push_mode(other)
-    return mode in stack
+    return any(mode in stack for mode in modes)
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -261,7 +271,7 @@ def uncompiled_function(function: Any) -> Any:
 def graphs_compiled() -> int:
     """How many graphs torch.compile has made in this process."""
     utils = sys.modules.get("torch._dynamo.utils")
-    return utils.counters["stats"]["unique_graphs"] if utils else 0
+    return utils.counters["stats"].get("unique_graphs", 0) if utils else 0
 
 
 def unscales_by_itself(optimizer: Optimizer) -> bool:
@@ -271,12 +281,19 @@ def unscales_by_itself(optimizer: Optimizer) -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside what ``torch.compile(module)`` returns, or ``None`` for any other."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
-def never_compiled(function: Any) -> Any:
-    """``torch.compiler.disable``, which imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)
+def never_traced(function: Function) -> Function:
+    """Make torch.compile call the function as it is. What that calls may still be compiled."""
+    from torch._dynamo.decorators import skip  # Any optimizer has imported this already.
+
+    return skip(function)  # type: ignore[return-value]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """One that has not called ``Optimizer.__init__`` has none, and neither has a mere wrapper."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def default_store() -> Any:
@@ -291,8 +308,11 @@ def node_inputs(node: Any) -> list[tuple[list[int], torch.dtype]]:
 
 def has_saved_tensor_hooks() -> bool:
     """Whether reading a tensor that autograd saves now would run code, as under a checkpoint."""
-    current = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return current is None or current(True) is not None  # An older torch cannot say.
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # It refuses if there are any.
+            return False
+    except RuntimeError:
+        return True
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,21 +1,21 @@
 """The one callback that most users need."""
 
 import os
-from typing import Any, cast
+from typing import Any
 
 from typing_extensions import override
 
 from lightning_glorot.callbacks.monitor import MonitorCallback
-from lightning_glorot.callbacks.trainer_loop import TrainerLoop
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.diagnosis.silencing import Ignore
 from lightning_glorot.measure.measurement import DEFAULT_MARGIN
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
-from lightning_glorot.monitoring.interface import MonitorResults
+from lightning_glorot.monitoring.options import Options
+from lightning_glorot.monitoring.results import HasResults
 
 
-class GlorotMonitor(MonitorCallback, MonitorResults):
+class GlorotMonitor(MonitorCallback, HasResults):  # type: ignore[override]
     """Logs the tags of ``SaturationMonitor`` and ``GradientMonitor``, and says what is wrong.
 
     Each finding is reported once, in the terminal and under ``diagnosis/<rule>`` in the Text tab.
@@ -51,8 +51,6 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
         (['activations.0', 'activations.1'], True)
     """
 
-    _core: DiagnosingMonitor
-
     def __init__(
         self,
         every_n_steps: int | None = None,
@@ -68,8 +66,7 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
         trace_non_finite: bool = False,
         incident_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        core = DiagnosingMonitor(
-            type(self).__name__,
+        options = Options(
             every_n_steps=every_n_steps,
             layers=layers,
             probe_batch=probe_batch,
@@ -82,7 +79,7 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
             trace_non_finite=trace_non_finite,
             incident_dir=incident_dir,
         )
-        super().__init__(core)
+        super().__init__(DiagnosingMonitor, options)
         batch = "default" if probe_batch is None else type(probe_batch).__name__
         self._key = self._generate_state_key(
             every_n_steps=every_n_steps, layers=layers, batch=batch
@@ -95,29 +92,29 @@ class GlorotMonitor(MonitorCallback, MonitorResults):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self._core.state_dict()
+        return (self._monitor or self._results).state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._core.load_state_dict(state_dict)
+        self._results.load_state_dict(state_dict)
+        self._enter(DiagnosingMonitor.restart)
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not trainer.global_step:  # A checkpoint is restored after this.
-            self._core.forget_run()
+            self._results.begin_new_run()
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        cast(TrainerLoop, self._core.run.loop).read_plan()
+        self._enter(lambda monitor: monitor.loop.read_plan())
 
     @override
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if trainer.state.fn == "fit" and batch_idx == dataloader_idx == 0:
-            self._core.validation.begin()
+        if batch_idx == dataloader_idx == 0:
+            self._enter(lambda monitor: (monitor.loop.update(), monitor.validation.begin()))
 
     @override
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if trainer.state.fn == "fit":
-            self._core.validation.end()
+        self._enter(lambda monitor: monitor.validation.end())

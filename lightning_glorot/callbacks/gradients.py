@@ -1,13 +1,11 @@
 """Watch the gradients and the weights."""
 
-from functools import partial
 from typing import Any
 
-from lightning_glorot.callbacks.monitor import MonitorCallback
+from lightning_glorot.callbacks.monitor import MonitorCallback, first_options, with_task
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.measure.measurement import MeasurementOptions
-from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.statistics_task import StatisticsTask
 
 
@@ -44,6 +42,7 @@ class GradientMonitor(MonitorCallback):
         exact_histograms: bool = False,
     ) -> None:
         measured = MeasurementOptions(activations=False, exact_histograms=exact_histograms)
-        task = partial(StatisticsTask, options=measured)
-        options = every_n_steps, layers, probe_batch, loss_fn, strict
-        super().__init__(Monitor(type(self).__name__, task, *options))
+        make_monitor = with_task(StatisticsTask, options=measured)
+        super().__init__(
+            make_monitor, first_options(every_n_steps, layers, probe_batch, loss_fn, strict)
+        )

@@ -1,14 +1,12 @@
 """Watch the singular values."""
 
-from functools import partial
 from typing import Any
 
 from lightning_glorot._utils.errors import whole_number
-from lightning_glorot.callbacks.monitor import MonitorCallback
+from lightning_glorot.callbacks.monitor import MonitorCallback, first_options, with_task
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.measure.jacobians import DEFAULT_EXACT_UP_TO
-from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.side_tasks import JacobianTask
 
 
@@ -45,6 +43,9 @@ class JacobianMonitor(MonitorCallback):
         *,
         exact_up_to: int = DEFAULT_EXACT_UP_TO,
     ) -> None:
-        task = partial(JacobianTask, exact_up_to=whole_number("exact_up_to", exact_up_to, 0))
-        options = every_n_steps, layers, probe_batch, loss_fn, strict
-        super().__init__(Monitor(type(self).__name__, task, *options))
+        make_monitor = with_task(
+            JacobianTask, exact_up_to=whole_number("exact_up_to", exact_up_to, 0)
+        )
+        super().__init__(
+            make_monitor, first_options(every_n_steps, layers, probe_batch, loss_fn, strict)
+        )

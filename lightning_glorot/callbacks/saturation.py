@@ -1,14 +1,12 @@
 """Watch the activations."""
 
-from functools import partial
 from typing import Any
 
 from lightning_glorot._utils.errors import number_between
-from lightning_glorot.callbacks.monitor import MonitorCallback
+from lightning_glorot.callbacks.monitor import MonitorCallback, first_options, with_task
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.measure.measurement import DEFAULT_MARGIN, MeasurementOptions
-from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.statistics_task import StatisticsTask
 
 
@@ -48,6 +46,7 @@ class SaturationMonitor(MonitorCallback):
         measured = MeasurementOptions(
             gradients=False, margin=margin, exact_histograms=exact_histograms
         )
-        task = partial(StatisticsTask, options=measured)
-        options = every_n_steps, layers, probe_batch, loss_fn, strict
-        super().__init__(Monitor(type(self).__name__, task, *options))
+        make_monitor = with_task(StatisticsTask, options=measured)
+        super().__init__(
+            make_monitor, first_options(every_n_steps, layers, probe_batch, loss_fn, strict)
+        )

@@ -1,14 +1,12 @@
 """Watch the curvature."""
 
-from functools import partial
 from typing import Any
 
 from lightning_glorot._utils.errors import whole_number
-from lightning_glorot.callbacks.monitor import MonitorCallback
+from lightning_glorot.callbacks.monitor import MonitorCallback, first_options, with_task
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.measure.sharpness import DEFAULT_STEPS
-from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.side_tasks import SharpnessTask
 
 
@@ -42,6 +40,7 @@ class SharpnessMonitor(MonitorCallback):
         *,
         steps: int = DEFAULT_STEPS,
     ) -> None:
-        task = partial(SharpnessTask, steps=whole_number("steps", steps, 1, 1000))
-        options = every_n_steps, layers, probe_batch, loss_fn, strict
-        super().__init__(Monitor(type(self).__name__, task, *options))
+        make_monitor = with_task(SharpnessTask, steps=whole_number("steps", steps, 1, 1000))
+        super().__init__(
+            make_monitor, first_options(every_n_steps, layers, probe_batch, loss_fn, strict)
+        )

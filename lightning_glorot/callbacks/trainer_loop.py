@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from lightning_glorot._utils.lightning_internals import is_instance_of
 from lightning_glorot._utils.source import definition_line
 from lightning_glorot.capture.loss import can_repeat_training_step
 from lightning_glorot.measure.optimizers import OptimizerView
-from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.loop import Loop
 from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.writers.writer import Writer
 
@@ -26,22 +25,37 @@ _SETTINGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "max_s
 _PLAIN = str | int | float | list | tuple | dict | None
 
 
-class TrainerLoop(TrainingLoop):
+class TrainerLoop(Loop):
     """
     Args:
         monitors: Lists all monitors of this Trainer, which share one writer.
     """
 
-    shows_end_of_backward = True
+    has_events = ends_steps = True
 
     def __init__(self, trainer: Any, monitors: Callable[[], list[Monitor]]) -> None:
+        module, plugin = trainer.lightning_module, trainer.precision_plugin
+        super().__init__(module, [], getattr(plugin, "scaler", None))
         self._trainer, self._monitors, self._working_directory = trainer, monitors, Path.cwd()
-        self.model = module = trainer.lightning_module
+        self.optimizers, self.autocast = (
+            OptimizerView(trainer.optimizers),
+            plugin.train_step_context,
+        )
         self.rank, self.world_size = trainer.global_rank, trainer.world_size
         self.can_repeat_step = can_repeat_training_step(module)
-        self.has_one_backward = module.automatic_optimization
+        self.has_one_update = module.automatic_optimization
         self.flattens_parameters = flattens_parameters(trainer)
         self.optimizer_source = definition_line(module.configure_optimizers)
+        if callable(offered := getattr(trainer.datamodule, "probe_batch", None)):
+            self.default_probe_batch = offered
+
+    def update(self, batch_idx: int = -1) -> None:
+        """Read what the Trainer or its other callbacks may have changed."""
+        trainer = self._trainer
+        self.step = lightning_internals.logger_step(trainer)
+        self.position = trainer.current_epoch, batch_idx
+        self.loss_divisor = trainer.accumulate_grad_batches
+        self.optimizers.optimizers = trainer.optimizers
 
     def read_plan(self) -> None:
         """Lightning knows the length of an epoch only once training starts."""
@@ -54,49 +68,11 @@ class TrainerLoop(TrainingLoop):
 
     @property
     @override
-    def step(self) -> int:
-        return lightning_internals.logger_step(self._trainer)
-
-    @property
-    @override
-    def optimizers(self) -> OptimizerView:
-        return OptimizerView(self._trainer.optimizers)
-
-    @property
-    @override
-    def scaler(self) -> Any:
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return scaler if scaler is not None and scaler.is_enabled() else None
-
-    @property
-    @override
     def device(self) -> torch.device:
         return self._trainer.strategy.root_device
 
-    @property
-    @override
-    def may_skip_steps(self) -> bool:
-        is_deepspeed = is_instance_of(self._trainer.strategy, "DeepSpeedStrategy")
-        return super().may_skip_steps or (is_deepspeed and self._trainer.precision.startswith("16"))
-
-    @property
-    @override
-    def default_probe_batch(self) -> Callable[[], Any] | None:
-        offered = getattr(self._trainer.datamodule, "probe_batch", None)
-        return offered if callable(offered) else None
-
-    @property
-    @override
-    def loss_divisor(self) -> int:
-        return self._trainer.accumulate_grad_batches
-
-    @property
-    @override
-    def is_loss_scaled(self) -> bool:
-        return self.scaler is not None
-
-    @override
     def is_step_complete(self) -> bool:
+        """At the end of a batch: whether it was the last of its step."""
         return not lightning_internals.is_accumulating(self._trainer)
 
     @override
@@ -112,10 +88,6 @@ class TrainerLoop(TrainingLoop):
         return lightning_internals.as_training_batch(self._trainer, batch)
 
     @override
-    def autocast(self) -> AbstractContextManager[Any]:
-        return self._trainer.precision_plugin.train_step_context()
-
-    @override
     def settings(self) -> dict[str, Any]:
         """Of the hyperparameters, only those that the user lets Lightning give to the loggers."""
         trainer = self._trainer
@@ -127,9 +99,9 @@ class TrainerLoop(TrainingLoop):
 
     @override
     def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
-        if shared := next((monitor.writer for monitor in self._monitors() if monitor.writer), None):
-            return shared
-        run_id = run_id or next((m.run_id for m in self._monitors() if m.run_id), None)
+        if writer := next((monitor.writer for monitor in self._monitors() if monitor.writer), None):
+            return writer.shared()
+        run_id = next(filter(None, (m.results.history.run_id for m in self._monitors())), None)
         loggers = [x for x in self._trainer.loggers if not is_instance_of(x, "DummyLogger")]
         boards = [x for x in loggers if is_instance_of(x, "TensorBoardLogger")]
         folders = list(dict.fromkeys(map(self._folder_of, boards or loggers[:1])))

@@ -1,10 +1,12 @@
 """Measure the layers inside compiled modules, which hooks cannot enter.
 
 A hook inside compiled code changes the kernels, and with them the trained weights. So the compiled
-call runs with every hook removed, and the module is replayed eagerly on a copy of the same inputs.
+call runs with every hook removed, and a private copy of the module is replayed eagerly.
 """
 
 import functools
+import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -16,14 +18,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.errors import describe, release_frames
+from lightning_glorot._utils.errors import contain, describe
 from lightning_glorot._utils.ranks import without_collectives
 from lightning_glorot._utils.tensors import copy_with_tensors, leaf_copy, tensors_in
-from lightning_glorot.capture.hooks import Hooks, own_saved_tensors
-from lightning_glorot.capture.isolation import restored_afterwards
+from lightning_glorot.capture.hooks import Hooks, own_saved_tensors, this_thread
+from lightning_glorot.capture.isolation import check_not_lazy, run_eagerly, silence_logs
+from lightning_glorot.capture.replica import Replica
 from lightning_glorot.capture.wrappers import PARALLEL_WRAPPERS, unwrap
 
 NOT_REPLAYED = "the layers inside compiled code that cannot be replayed; pass loss_fn to see them"
+_MOST_REPLAYS = 8  # Of one module in one step.
 
 
 @dataclass
@@ -39,7 +43,7 @@ class _Replay:
         """Pass the real gradients through the replay, if they have arrived."""
         if not self.gradients:
             return False
-        with _failures_noted(self.module):
+        with _failures_noted(self.module), Hooks.side_pass():
             outputs, gradients = zip(*self.gradients.items(), strict=True)
             torch.autograd.backward(outputs, gradients, inputs=self.leaves)
         self.gradients.clear()
@@ -60,7 +64,8 @@ class CompiledCalls:
         callers: Collection[nn.Module],
         around: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        self._around = around
+        self._around, self._thread = around, threading.get_ident()
+        self._replays = Counter[nn.Module]()
         self._installed = ExitStack()
         self._targets: list[tuple[nn.Module, str]] = []
         for module in model.modules():
@@ -87,15 +92,15 @@ class CompiledCalls:
         self._targets = []
 
     def call(self, module: nn.Module, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if Hooks.in_side_pass() or not self._targets:
+        if this_thread.side_passes or not self._targets or threading.get_ident() != self._thread:
             return function(*args, **kwargs)
         with self._around(module):
-            replay = _Replay(module)
+            replay, inner = _Replay(module), unwrap(module)
+            self._replays[module] += 1
             if Hooks.first_listening() and not _may_replay(module, name):
-                Hooks.note(NOT_REPLAYED, unwrap(module))
-            elif Hooks.first_listening():
+                Hooks.note(NOT_REPLAYED, inner)
+            elif Hooks.first_listening() and self._replays[module] <= _MOST_REPLAYS:
                 # A replay of DDP's own forward would disturb the real pass's reduction.
-                inner = unwrap(module)
                 with _failures_noted(inner):
                     replay = _replay(inner, function if inner is module else inner, args, kwargs)
             self._installed.close()
@@ -104,8 +109,15 @@ class CompiledCalls:
                     result = function(*args, **kwargs)
             finally:
                 self.install()
-            _link(replay, list(tensors_in(result)))
+            with _failures_noted(inner):
+                _link(replay, list(tensors_in(result)))
         return result
+
+
+class _Replica(Replica):
+    def _make(self, value: Any) -> Any:
+        is_ours = isinstance(value, _Interceptor)
+        return self._copy(value.__wrapped__) if is_ours else super()._make(value)
 
 
 def _replay(module: nn.Module, function: Any, args: Any, kwargs: Any) -> _Replay:
@@ -116,26 +128,32 @@ def _replay(module: nn.Module, function: Any, args: Any, kwargs: Any) -> _Replay
             raise RuntimeError("its weights are sharded")
         if any(isinstance(part, PARALLEL_WRAPPERS) for part in module.modules()):
             raise RuntimeError("a part of it is wrapped for several devices")
-        is_first = not torch_internals.in_backward()
-        with without_collectives(), restored_afterwards(module, unasked=True) as state:
-            if is_first:
-                replay.leaves += [p for p in state.parameters.values() if p.requires_grad]
-                for parameter, stand_in in state.parameters.items():
-                    Hooks.alias(stand_in, parameter)
-            own_args, own_kwargs = copy_with_tensors(inputs, Tensor.clone, shared)
-            return list(tensors_in(function(*own_args, **own_kwargs)))
+        check_not_lazy(module)
+        with without_collectives(), _Replica() as replica, run_eagerly(module):
+            with Hooks.paused():
+                own_function, twins = replica.of(function), replica.of(parts)
+            silence_logs(twins[0])
+            pairs = list(zip(twins, parts, strict=True))
+            weights = [(twin, part) for twin, part in pairs if isinstance(part, Tensor)]
+            for twin, parameter in () if torch_internals.in_backward() else weights:
+                replay.leaves += [twin] * twin.requires_grad
+                Hooks.alias(twin, parameter)
+            in_place = {id(part): twin for twin, part in pairs}
+            with Hooks.side_pass({id(twin): part for twin, part in pairs}):
+                own_args, own_kwargs = copy_with_tensors(inputs, Tensor.clone, in_place)
+                return list(tensors_in(own_function(*own_args, **own_kwargs)))
 
     def keep(tensor: Tensor) -> Tensor:
         kept.append(leaf_copy(tensor))
         return kept[-1]
 
     kept: list[Tensor] = []
-    shared = [*module.modules(), *module.parameters()]
+    parts: list[Any] = [*module.modules(), *module.parameters()]
     # As a checkpoint, the replay holds no activations while the real pass needs the memory.
     with torch_internals.without_dispatch_modes(), own_saved_tensors():
-        inputs = copy_with_tensors((args, kwargs), keep, shared)
+        inputs = copy_with_tensors((args, kwargs), keep, {id(part): part for part in parts})
         replay.leaves += [tensor for tensor in kept if tensor.requires_grad]
-        replay.outputs = checkpoint(run, *kept, use_reentrant=False)
+        replay.outputs = checkpoint(run, *kept, use_reentrant=False, preserve_rng_state=False)
     return replay
 
 
@@ -156,8 +174,8 @@ def _failures_noted(module: nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        contain(error)
         Hooks.note(f"the inside of a compiled module, since {describe(error)}", module)
-        release_frames(error)
 
 
 @dataclass

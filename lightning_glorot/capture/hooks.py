@@ -1,4 +1,4 @@
-"""Every hook that we attach to a model or its tensors.
+"""The hooks that follow a pass through a model and its tensors.
 
 Module hooks are torch's global ones, so nothing is stored on the model: it can be copied or
 pickled in mid-batch. A function mode sees what modules miss, such as ``x.tanh()``.
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.errors import release_frames
+from lightning_glorot._utils.errors import contain
 
 # These are frequent and compute nothing, so no listener hears of them.
 _METADATA_CALLS = frozenset(
@@ -54,54 +54,76 @@ class Listener(Protocol):
     def note(self, reason: str, module: nn.Module) -> None: ...
 
 
+class Follower(Protocol):
+    """What the global module hooks report to."""
+
+    def enter(self, module: nn.Module, args: Sequence[Any]) -> None: ...
+    def leave(self, module: nn.Module, output: Any) -> None: ...
+
+
+class _ThisThread(threading.local):
+    """
+    Attributes:
+        side_passes: How many side passes and replays are running.
+        originals: During a replay, the user's module by the id of its private copy.
+    """
+
+    def __init__(self) -> None:
+        self.attached: list[Hooks] = []
+        self.side_passes = 0
+        self.originals: Mapping[int, nn.Module] = {}
+
+
+this_thread = _ThisThread()
+
+
 class Hooks(TorchFunctionMode):
-    """Reports to a listener what runs between ``attach`` and ``detach``.
+    """Reports to a listener what this thread runs between ``attach`` and ``detach``.
 
     An exception in the listener never reaches the model. It is kept in ``fault``, and nothing more
     is reported.
     """
 
-    _attached: ClassVar[list["Hooks"]] = []
-    _side_passes: ClassVar[int] = 0
-    _sees_functions: ClassVar[bool] = True
-
-    def __init__(self, listener: Listener | None) -> None:
+    def __init__(self, listener: Listener) -> None:
         super().__init__()
         self.fault: Exception | None = None
         self._listener: Listener | None = listener
         self._tensor_handles: list[RemovableHandle] = []
         self._thread = threading.get_ident()
         self._inside: tuple[nn.Module, ...] = ()  # The opaque module that is running, if any.
-        self._paused = False
+        self._paused = self._sees_functions = False
         self._deferred: list[Callable[[], bool]] = []
         self._graphs = torch_internals.graphs_compiled()
 
     def attach(self) -> None:
-        _ignore_warning_about_global_hooks()
-        self._attached.append(self)
-        _hook_modules(self)
-        if self._sees_functions:
-            torch_internals.push_mode(self)
+        ignore_warning_about_global_hooks()
+        this_thread.attached.append(self)
+        follow_modules(self)
+        self.follow_functions(True)
+
+    def follow_functions(self, is_on: bool) -> None:
+        """Each function that is followed costs more than a small operation does."""
+        if is_on != self._sees_functions and self in this_thread.attached:
+            self._sees_functions = is_on
+            (torch_internals.push_mode if is_on else torch_internals.remove_mode)(self)
+
+    def stop_following(self) -> None:
+        """Only gradients are reported from now on."""
+        torch_internals.remove_mode(self)
+        unfollow_modules(self)
+        if self in this_thread.attached:
+            this_thread.attached.remove(self)
 
     def detach(self) -> None:
-        if self in self._attached:
-            torch_internals.remove_mode(self)
-            _unhook_modules(self)
-            self._attached.remove(self)
+        self.stop_following()
         _remove(self._tensor_handles)
         self._listener, self._deferred = None, []
 
-    @classmethod
-    def detach_all(cls) -> None:
-        for hooks in list(cls._attached):
-            hooks.detach()
-
-    @classmethod
-    def first_listening(cls) -> "Hooks | None":
+    @staticmethod
+    def first_listening() -> "Hooks | None":
         """The first attached hooks that are following a forward pass right now."""
-        return next(
-            (h for h in cls._attached if h._listening() and not (h._inside or h.fault)), None
-        )
+        listening = (hooks for hooks in this_thread.attached if hooks._listening())
+        return next((hooks for hooks in listening if not (hooks._inside or hooks.fault)), None)
 
     def defer_backward(self, backward: Callable[[], bool]) -> None:
         """Keep a backward pass of ours until a real one has ended. It returns whether it ran."""
@@ -110,20 +132,21 @@ class Hooks(TorchFunctionMode):
     def run_deferred_backwards(self) -> None:
         self._deferred = [backward for backward in self._deferred if not backward()]
 
-    @classmethod
+    @staticmethod
     @contextmanager
-    def suspended(cls) -> Iterator[None]:
+    def suspended() -> Iterator[None]:
         """Take all hooks away, so that compiled code runs just as it does without us."""
-        own = [hooks for hooks in cls._attached if hooks._thread == threading.get_ident()]
+        own, followers = list(this_thread.attached), _followers.get(threading.get_ident(), ())
         on_stack = [hooks for hooks in own if torch_internals.remove_mode(hooks)]
-        for hooks in own:
-            _unhook_modules(hooks)
+        for follower in followers:
+            unfollow_modules(follower)
         graphs = torch_internals.graphs_compiled()
         try:
             yield
         finally:
+            for follower in followers:
+                follow_modules(follower)
             for hooks in own:
-                _hook_modules(hooks)
                 hooks._graphs += torch_internals.graphs_compiled() - graphs
             for hooks in on_stack:
                 torch_internals.push_mode(hooks)
@@ -133,39 +156,37 @@ class Hooks(TorchFunctionMode):
         before, self._graphs = self._graphs, torch_internals.graphs_compiled()
         return self._graphs > before
 
-    @classmethod
+    @staticmethod
     @contextmanager
-    def side_pass(cls) -> Iterator[None]:
-        """Mark a side pass or a replay, in which compiled code runs eagerly and needs no replay."""
-        cls._side_passes += 1
+    def side_pass(originals: Mapping[int, nn.Module] | None = None) -> Iterator[None]:
+        """Mark a pass of ours, in which compiled code runs eagerly and needs no replay."""
+        earlier, this_thread.originals = this_thread.originals, originals or {}
+        this_thread.side_passes += 1
         try:
             yield
         finally:
-            cls._side_passes -= 1
+            this_thread.side_passes -= 1
+            this_thread.originals = earlier
 
-    @classmethod
-    def in_side_pass(cls) -> bool:
-        return cls._side_passes > 0
-
-    @classmethod
-    def alias(cls, tensor: Tensor, original: Tensor) -> None:
+    @staticmethod
+    def alias(tensor: Tensor, original: Tensor) -> None:
         """Report to all listeners that one tensor stands for another."""
-        for hooks in cls._attached:
+        for hooks in this_thread.attached:
             if listener := hooks._listening():
                 hooks._guarded(partial(listener.alias, tensor, original))
 
-    @classmethod
-    def note(cls, reason: str, module: nn.Module) -> None:
+    @staticmethod
+    def note(reason: str, module: nn.Module) -> None:
         """Report to all listeners what they cannot see."""
-        for hooks in cls._attached:
+        for hooks in this_thread.attached:
             if listener := hooks._listening():
                 hooks._guarded(partial(listener.note, reason, module))
 
-    @classmethod
+    @staticmethod
     @contextmanager
-    def paused(cls) -> Iterator[None]:
-        """Hide what runs inside from all measurements that are in progress."""
-        running = [hooks for hooks in cls._attached if not hooks._paused]
+    def paused() -> Iterator[None]:
+        """Hide what runs inside from this thread's measurements."""
+        running = [hooks for hooks in this_thread.attached if not hooks._paused]
         for hooks in running:
             hooks._paused = True
         try:
@@ -217,7 +238,7 @@ class Hooks(TorchFunctionMode):
         self._guarded(lambda: listener.after_call(call, result))
         return result
 
-    def _enter(self, module: nn.Module, args: Sequence[Any]) -> None:
+    def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
         if self._inside or not (listener := self._listening()):
             return
         self._guarded(lambda: listener.enter(module, args))
@@ -226,58 +247,69 @@ class Hooks(TorchFunctionMode):
             self._inside = (module,)
             torch_internals.remove_mode(self)
 
-    def _leave(self, module: nn.Module, args: Sequence[Any], output: Any) -> None:
+    def leave(self, module: nn.Module, output: Any) -> None:
         if not (listener := self._listening()):
             return
         if self._inside == (module,):
             self._inside = ()
-            torch_internals.push_mode(self)
+            if self._sees_functions:
+                torch_internals.push_mode(self)
         if not self._inside:
             self._guarded(lambda: listener.leave(module, output))
 
-    def _is_active(self) -> bool:
-        is_elsewhere = threading.get_ident() != self._thread or torch_internals.in_compiler()
-        is_hidden = self._paused or torch_internals.in_backward() or torch_internals.in_transform()
-        return not (is_elsewhere or is_hidden)
-
     def _listening(self) -> Listener | None:
-        return self._listener if self._is_active() else None
+        is_hidden = self._paused or threading.get_ident() != self._thread
+        return None if is_hidden or torch_internals.is_pass_hidden() else self._listener
 
     def _guarded(self, action: Callable[[], Any]) -> Any:
         try:
             with torch_internals.hidden_from_modes():
                 return None if self.fault else action()
         except Exception as error:
-            release_frames(error)
+            contain(error)
             self.fault = error
             return None
 
 
-_following_modules: list[Hooks] = []
+_followers: dict[int, tuple[Follower, ...]] = {}  # By thread.
+_lock = threading.RLock()
 
 
-def _hook_modules(hooks: Hooks) -> None:
-    _following_modules.append(hooks)
-    torch_internals.set_global_module_hooks(_before_module, _after_module)
+def follow_modules(follower: Follower) -> None:
+    """Report each module that this thread calls."""
+    with _lock:
+        if follower not in (others := _followers.get(thread := threading.get_ident(), ())):
+            _followers[thread] = (*others, follower)
+        torch_internals.set_global_module_hooks(_before_module, _after_module)
 
 
-def _unhook_modules(hooks: Hooks) -> None:
-    if hooks in _following_modules:
-        _following_modules.remove(hooks)
-    if not _following_modules:
-        torch_internals.set_global_module_hooks(None, None)
+def unfollow_modules(follower: Follower) -> None:
+    with _lock:
+        for thread, followers in list(_followers.items()):
+            if followers == (follower,):
+                del _followers[thread]
+            elif follower in followers:
+                _followers[thread] = tuple(other for other in followers if other is not follower)
+        if not _followers:
+            torch_internals.set_global_module_hooks(None, None)
 
 
 def _before_module(module: nn.Module, args: Sequence[Any]) -> None:
-    if not torch.compiler.is_compiling():
-        for hooks in list(_following_modules):
-            hooks._enter(module, args)
+    """A follower may attach others, which then hear of this call too."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    told: tuple[Follower, ...] = ()
+    while (followers := _followers.get(threading.get_ident(), told)) is not told:
+        for follower in followers:
+            if follower not in told:
+                follower.enter(this_thread.originals.get(id(module), module), args)
+        told = followers
 
 
 def _after_module(module: nn.Module, args: Sequence[Any], output: Any) -> None:
-    if not torch.compiler.is_compiling():
-        for hooks in list(_following_modules):
-            hooks._leave(module, args, output)
+    if not torch.compiler.is_dynamo_compiling():
+        for follower in _followers.get(threading.get_ident(), ()):
+            follower.leave(this_thread.originals.get(id(module), module), output)
 
 
 def on_node_backward(tensor: Tensor, owner: object, receive: Callable[[Any, Any], None]) -> None:
@@ -293,24 +325,6 @@ def on_node_backward(tensor: Tensor, owner: object, receive: Callable[[Any, Any]
         node.metadata[key] = True
         node.register_hook(receive)
         waiting += [parent for parent, _ in node.next_functions]
-
-
-def after_backward_of(loss: Tensor, action: Callable[[], None]) -> None:
-    """Act once a backward pass through this loss has left its gradients. It dies with the graph."""
-    if loss.grad_fn is not None:
-        loss.grad_fn.register_prehook(lambda _: torch_internals.at_end_of_backward(action))
-
-
-def on_output(
-    module: nn.Module, receive: Callable[[Sequence[Any], Mapping[str, Any], Any], None]
-) -> RemovableHandle:
-    """Pass on the arguments and the output of this module's calls. The hook is stored on it."""
-
-    def hook(called: nn.Module, *call: Any) -> None:
-        if called is module:  # DataParallel copies hooks to its replicas.
-            receive(*call)
-
-    return module.register_forward_hook(hook, with_kwargs=True)
 
 
 def own_saved_tensors() -> AbstractContextManager[Any]:
@@ -335,7 +349,7 @@ def _view_of(view: Tensor, base: Tensor) -> Callable[[Tensor], Tensor]:
     return restride
 
 
-def _ignore_warning_about_global_hooks() -> None:
+def ignore_warning_about_global_hooks() -> None:
     """torch warns that they fire for a compiled wrapper too, which does us no harm."""
     message = r"Using `torch\.compile\(module\)` when there are global hooks"
     # Each change of the filters makes the user's own warnings repeat.
@@ -343,6 +357,15 @@ def _ignore_warning_about_global_hooks() -> None:
         warnings.filterwarnings("ignore", message)
 
 
-# A DataLoader's worker that is forked during a measurement would keep the hooks for good.
+def _detach_all() -> None:
+    """A DataLoader's worker that is forked during a measurement would keep the hooks for good."""
+    global _lock
+    _lock = threading.RLock()  # Another thread may have held it.
+    for hooks in list(this_thread.attached):
+        hooks.detach()
+    _followers.clear()
+    torch_internals.set_global_module_hooks(None, None)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Hooks.detach_all)
+    os.register_at_fork(after_in_child=_detach_all)

@@ -19,39 +19,33 @@ from lightning_glorot.capture.saved_state import SavedState, set_gradient_aside
 @contextmanager
 def isolated_pass(model: nn.Module) -> Iterator[None]:
     """A side pass: autograd is on, and the hooks of other measurements do not see it."""
+    check_not_lazy(model)
     with (
         Hooks.paused(),
+        Hooks.side_pass(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        restored_afterwards(model),
+        forked_generators(model),
+        SavedState(model),
+        run_eagerly(model),
     ):
-        yield
-
-
-@contextmanager
-def restored_afterwards(model: nn.Module, *, unasked: bool = False) -> Iterator[SavedState]:
-    """Inside, the model runs eagerly and logs nothing. Afterwards its state is as it was.
-
-    Args:
-        unasked: Whether the user did not ask for this pass. See ``SavedState``.
-    """
-    check_not_lazy(model)
-    with ExitStack() as stack:
-        stack.enter_context(Hooks.side_pass())
-        with Hooks.paused():
-            stack.enter_context(forked_generators(model))
-            state = stack.enter_context(SavedState(model, unasked=unasked))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # cuDNN's RNNs refuse a backward pass in eval mode, and we cannot restore their dropout.
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(without_cudnn())
         silence_logs(model)
         try:
-            yield state
+            yield
         except BaseException:
             torch_internals.reset_fsdp2(model)
             raise
+
+
+@contextmanager
+def run_eagerly(model: nn.Module) -> Iterator[None]:
+    """Without torch.compile, and without cuDNN's RNNs, which hide the state of their dropout."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            stack.enter_context(without_cudnn())  # They also have no backward pass in eval mode.
+        yield
 
 
 @contextmanager
@@ -96,7 +90,7 @@ def check_not_lazy(model: nn.Module) -> None:
 
 
 def silence_logs(model: nn.Module) -> None:
-    """Replace ``self.log``, until the model's saved state is restored."""
+    """Replace ``self.log``, on a copy or until the model's saved state is restored."""
     for module in model.modules():
         if hasattr(module, "log_dict"):
             vars(module).update(log=_ignore, log_dict=_ignore)

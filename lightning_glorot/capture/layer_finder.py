@@ -19,7 +19,7 @@ from lightning_glorot._utils.tensors import (
     tensors_in,
 )
 from lightning_glorot.capture.dataflow import DataflowGraph
-from lightning_glorot.capture.hooks import Call, Hooks
+from lightning_glorot.capture.hooks import Call, Hooks, this_thread
 from lightning_glorot.capture.loss import scalar_loss
 from lightning_glorot.capture.module_kinds import (
     CASTS,
@@ -29,9 +29,11 @@ from lightning_glorot.capture.module_kinds import (
     may_be_activation,
     may_take_fast_path,
 )
+from lightning_glorot.capture.passes import Pass, Passes
 from lightning_glorot.capture.selection import Selection
 
 Elementwise = Callable[[Tensor], Tensor]
+IN_DATA_PARALLEL = "the layers that DataParallel runs on other threads; use DDP to see them"
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class LayerCall:
         source: The module with weights that last acted on its input.
         after: The layer before it, on the most direct path from the input.
         dropped: Whether it turned out not to be a layer of its own.
+        in_pass: The pass of a training step that it is a part of.
     """
 
     name: str
@@ -54,6 +57,7 @@ class LayerCall:
     source: nn.Module | None = None
     after: "LayerCall | None" = None
     dropped: bool = False
+    in_pass: Pass | None = None
 
 
 def nearest(layer: LayerCall | None, among: Container[LayerCall | None]) -> LayerCall | None:
@@ -89,6 +93,7 @@ class LayerFinder:
         hidden: The layers whose output goes on to more weights: not gates, nor a final sigmoid.
         branch_ends: The last module with weights in each residual branch.
         compiled_callers: The modules that called a compiled function, whose layers went unseen.
+        passes: Set in a training step, which may have passes that do not count.
     """
 
     def __init__(self, model: nn.Module, selection: Selection | None, *, live: bool) -> None:
@@ -109,6 +114,9 @@ class LayerFinder:
         self._layers: list[LayerCall] = []
         self._fallbacks: list[LayerCall] = []
         self._running: LayerCall | None = None
+        self.passes: Passes | None = None
+        self._pass: Pass | None = None
+        self._skipped: nn.Module | None = None
         self._name_parameters()
 
     @property
@@ -167,13 +175,6 @@ class LayerFinder:
                 self.dataflow.mark(tensor)
         self._infers_batch = True
 
-    def count_layers(self) -> int:
-        return len(self._layers or self._fallbacks)
-
-    def keep_first_layers(self, count: int) -> None:
-        """Forget the layers that ended later, since they belong to the next step."""
-        del (self._layers or self._fallbacks)[count:]
-
     def run(self, function: Callable[[Any, Any], Any] | None, batch: Any) -> None:
         """Watch ``function(model, batch)``, or by default the loss."""
         model = self.model
@@ -191,8 +192,8 @@ class LayerFinder:
     def layers(self) -> dict[str, LayerCall]:
         """The layers by unique name, in the order in which they ended."""
         calls: Counter[str] = Counter()
-        named = {}
-        for layer in self._layers or self._fallbacks:
+        named, dropped = {}, self.passes.dropped() if self.passes else ()
+        for layer in (x for x in self._layers or self._fallbacks if x.in_pass not in dropped):
             calls[layer.name] += 1
             named[layer.name if calls[layer.name] == 1 else f"{layer.name}:{calls[layer.name]}"] = (
                 layer
@@ -218,6 +219,8 @@ class LayerFinder:
             names.append(name)
 
     def is_opaque(self, module: nn.Module) -> bool:
+        if module is self._skipped:
+            return True
         if isinstance(module, torch.jit.ScriptModule):
             reason = "the inside of TorchScript"
         elif self.is_live and may_take_fast_path(module):
@@ -236,6 +239,10 @@ class LayerFinder:
             if next(module.parameters(), None) is not None:
                 self._frames.append(_Frame(module, len(self._layers)))
             return
+        if self.passes and not self._pass and not self._begin_pass(self.passes, module, args):
+            return
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            self.note(IN_DATA_PARALLEL, module)
         self.entered.setdefault(module, len(self.entered))
         if self.running_module is self.model:
             self.on_entry(module, args)
@@ -254,6 +261,25 @@ class LayerFinder:
 
     def leave(self, module: nn.Module, output: Any) -> None:
         self._notice_compilation()
+        self._leave_frame(module, output)
+        if module is self._skipped:
+            self._skipped = None
+            for tensor in tensors_in(output):  # These must not pass for data.
+                if tensor.grad_fn is None:
+                    self.dataflow.follow_weights(module, tensor)
+        elif (ended := self._pass) and all(f.module is not ended.module for f in self._frames[1:]):
+            self._pass = None
+            for tensor in tensors_in(output):
+                self.hooks.on_gradient(tensor, lambda _: setattr(ended, "is_reached", True))
+
+    def _begin_pass(self, passes: Passes, module: nn.Module, args: Sequence[Any]) -> bool:
+        is_continued = any(t.grad_fn and self.dataflow[t].depth for t in tensors_in(args))
+        self._pass = passes.begin(module, is_continued)
+        self._skipped = None if self._pass else module
+        self.hooks.follow_functions(not passes.is_saturated)
+        return self._pass is not None
+
+    def _leave_frame(self, module: nn.Module, output: Any) -> None:
         if not any(frame.module is module for frame in self._frames[1:]):
             return
         while (frame := self._frames.pop()).module is not module:
@@ -282,7 +308,7 @@ class LayerFinder:
         frame = self._frames[-1]
         self._running = None
         tensors = list(tensors_in((call.args, call.kwargs)))
-        if self._infers_batch and torch.is_grad_enabled() and not Hooks.in_side_pass():
+        if self._infers_batch and torch.is_grad_enabled() and not this_thread.side_passes:
             self._mark_as_batch(list(filter(self.dataflow.is_from_outside, tensors)))
         if applies_weights(call.name, tensors):
             self.on_weights(frame.module, tensors)
@@ -387,7 +413,7 @@ class LayerFinder:
         layers.append(layer)
 
     def _end(self, layer: LayerCall, z: Tensor) -> None:
-        layer.after = self.dataflow[z].layer
+        layer.after, layer.in_pass = self.dataflow[z].layer, self._pass
         self.dataflow.mark(z, layer=layer)
         self.on_output(layer, z)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.source import user_line
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 from lightning_glorot.capture.call_listener import CallListener
@@ -131,9 +132,10 @@ def is_finite(tensor: Tensor) -> bool:
     try:
         values = tensor.detach()
         return bool(values.sum().isfinite() or values.isfinite().all())  # The sum needs no copy.
-    except Exception:  # Quantized subclasses implement few operators.
+    except Exception as error:  # Quantized subclasses implement few operators.
         if type(tensor) in _PLAIN:
             raise
+        contain(error)
         return True
 
 

@@ -69,6 +69,8 @@ class PrivateCopy(ExitStack):
         code: The functions and classes that the copies share with the originals.
     """
 
+    _copies_gradient_hooks = True
+
     def __init__(
         self, *, share_weights: bool = False, share_arrays: bool = True, share_streams: bool = False
     ) -> None:
@@ -171,7 +173,8 @@ class PrivateCopy(ExitStack):
         elif not torch_internals.wraps_tensors(twin):
             twin.data = twin.data.clone()
         self._copy_attributes(twin, twin)
-        torch_internals.copy_gradient_hooks(tensor, twin, self._copy)
+        if self._copies_gradient_hooks:
+            torch_internals.copy_gradient_hooks(tensor, twin, self._copy)
         return twin
 
     def _array(self, array: np.ndarray) -> np.ndarray:

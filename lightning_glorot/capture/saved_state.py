@@ -4,15 +4,11 @@ import argparse
 import copy
 import functools
 import random
-import sys
-import sysconfig
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import Enum
 from inspect import getmembers, ismemberdescriptor
-from pathlib import Path
-from types import FunctionType, MethodType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.source import is_users_module
 from lightning_glorot._utils.tensors import is_record, is_sharded
 from lightning_glorot.capture.copy_on_write import CopyOnWrite
 from lightning_glorot.capture.hooks import Hooks
@@ -31,31 +28,18 @@ _PLAIN_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, Counter.__setitem__
 _LARGEST_COPIED_ARRAY = 2**24
 
 
-class CannotRestore(RuntimeError):
-    """The model holds state that a pass could change for good."""
-
-
 class SavedState:
     """A context that restores the modules, containers and helper objects reachable from a model.
 
     Containers are restored in place, because hooks and closures may refer to them too. Each tensor
     is replaced by a stand-in that shares its memory, but has a gradient and hooks of its own.
-
-    Args:
-        unasked: Also restore the variables that the user's hooks and ``forward`` methods refer to,
-            and refuse a model that holds an iterator, since none can be rewound.
-
-    Attributes:
-        parameters: Each parameter's stand-in.
     """
 
-    def __init__(self, model: Any, *, unasked: bool) -> None:
-        self.parameters: dict[Tensor, Tensor] = {}
-        self._model, self._unasked = model, unasked
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._undo, self._writes = ExitStack(), CopyOnWrite()
         self._visited: dict[int, tuple[Any, Any]] = {}  # Holding each value keeps its id unique.
-        modules = model.modules() if isinstance(model, nn.Module) else ()
-        self._model_packages = {_package(type(module)) for module in modules} - _FRAMEWORKS
+        self._model_packages = {_package(type(module)) for module in model.modules()} - _FRAMEWORKS
 
     def __enter__(self) -> "SavedState":
         with self._undo:
@@ -108,10 +92,6 @@ class SavedState:
             cls: type = type(value)
             for name in _slots(cls):
                 self._save_attribute(value, name)
-            if self._unasked:
-                self._visit(getattr(cls, "forward", None))
-        elif self._unasked:
-            self._save_variables(value)
         return value
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -121,8 +101,6 @@ class SavedState:
             return tensor
         stand_in = torch_internals.alias(tensor)
         self._writes.protect(stand_in)
-        if isinstance(tensor, nn.Parameter):
-            self.parameters[tensor] = stand_in
         return stand_in
 
     def _save_attribute(self, owner: Any, name: str) -> None:
@@ -139,23 +117,6 @@ class SavedState:
         for child in module.children():
             self._visit(child)
 
-    def _save_variables(self, value: Any) -> None:
-        """Save what a hook or a ``forward`` method reaches outside its module."""
-        if isinstance(value, Iterator):
-            raise CannotRestore(f"it holds an iterator, of type {type(value).__name__}")
-        if isinstance(value, MethodType):
-            self._visit((value.__self__, value.__func__))
-        elif isinstance(value, functools.partial):
-            self._visit((value.func, value.args, value.keywords))
-        elif isinstance(value, FunctionType) and not _is_installed(value.__code__.co_filename):
-            for cell in value.__closure__ or ():
-                if _is_filled(cell):
-                    self._save_attribute(cell, "cell_contents")
-            for name in set(value.__code__.co_names) & value.__globals__.keys():
-                variables = value.__globals__
-                self._undo.callback(variables.__setitem__, name, variables[name])
-                variables[name] = self._visit(variables[name])
-
     def _holds_state(self, value: Any) -> bool:
         """Modules and the user's own helpers do. A Trainer, a logger or a client is left alone."""
         if isinstance(value, nn.Module | argparse.Namespace | SimpleNamespace):
@@ -163,7 +124,8 @@ class SavedState:
         cls = type(value)
         if isinstance(value, type | Enum) or not _FRAMEWORKS.isdisjoint(map(_package, cls.__mro__)):
             return False
-        return is_record(value) or _package(cls) in self._model_packages or _is_the_users(cls)
+        is_own = _package(cls) in self._model_packages or is_users_module(cls.__module__)
+        return is_own or is_record(value)
 
 
 def set_gradient_aside(tensor: Tensor, undo: ExitStack) -> None:
@@ -194,14 +156,6 @@ def _refill_sequence(sequence: Any, items: list[Any]) -> None:
         sequence.extend(items)
 
 
-def _is_filled(cell: Any) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:  # The enclosing function has not assigned this variable yet.
-        return False
-    return True
-
-
 @functools.lru_cache(1024)
 def _slots(cls: type) -> list[str]:
     return [name for name, _ in getmembers(cls, ismemberdescriptor) if not name.startswith("__")]
@@ -209,17 +163,3 @@ def _slots(cls: type) -> list[str]:
 
 def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
-
-
-def _is_the_users(cls: type) -> bool:
-    """Whether the class comes neither from Python itself nor from an installed library."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return _package(cls) not in sys.stdlib_module_names and not (file and _is_installed(file))
-
-
-@functools.cache
-def _is_installed(file: str) -> bool:
-    path = Path(file)
-    is_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    folders = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
-    return is_library or any(path.is_relative_to(folder) for folder in folders)

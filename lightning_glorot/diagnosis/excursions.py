@@ -48,10 +48,11 @@ class Signal(str, Enum):
         if self is Signal.NON_FINITE:  # Under a loss scaler, gradients overflow now and then.
             is_unscaled = np.isnan(rows["loss_scale"])
             return 1.0 * (np.isinf(rows["loss"]) | np.isinf(rows["gradient_norm"]) & is_unscaled)
-        values = np.where(np.isinf(rows[self.value]), np.nan, rows[self.value])
-        return (
-            np.where(rows["input_is_integer"], np.nan, values) if self is Signal.INPUTS else values
-        )
+        column = rows[self]
+        is_unknown = np.isinf(column)
+        if self is Signal.INPUTS:
+            is_unknown |= rows["input_is_integer"]
+        return np.where(is_unknown, np.nan, column)
 
     def known(self, rows: np.ndarray) -> list[float]:
         values = self.of(rows)
@@ -70,7 +71,8 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float]) -> "Spread":
         ordered, last = sorted(values), len(values) - 1
-        return cls(*(ordered[round(share * last)] for share in (0, 0.1, 0.5, 0.9, 1)))
+        low, median, high = round(0.1 * last), round(0.5 * last), round(0.9 * last)
+        return cls(ordered[0], ordered[low], ordered[median], ordered[high], ordered[last])
 
 
 class Landmarks(NamedTuple):

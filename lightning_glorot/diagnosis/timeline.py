@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import filterfalse
 from statistics import median
 from typing import Any
 
@@ -21,7 +22,7 @@ from lightning_glorot.diagnosis.excursions import (
     Spread,
     start_of_rise,
 )
-from lightning_glorot.measure.record.rows import between, unknown_rows
+from lightning_glorot.measure.record.rows import between, joined, unknown_rows
 
 STEPS_KEPT = 1024  # This covers the longest gap between two measurements of the default schedule.
 STEPS_SAVED = 256
@@ -37,6 +38,7 @@ SPIKE_SHARE = {Signal.LOSS: 0.5, Signal.GRADIENT: 4}
 NEARBY = 50
 # These change by themselves in many healthy runs, and any harm that they do shows in the loss.
 _OFTEN_HARMLESS = (Signal.GRADIENT, Signal.INPUTS)
+_SIGNALS = tuple(Signal)
 _RISING = (Signal.LOSS, Signal.GRADIENT)
 
 
@@ -77,11 +79,14 @@ class Timeline:
             self.rows = between(self.rows, 0, new["step"][0])
             self.excursions = [e for e in self.excursions if e.start < new["step"][0]]
         recent = self.rows[-RECENT_STEPS:]
-        self.rows = np.concatenate([self.rows[len(new) - STEPS_KEPT :], new])
+        self.rows = joined(self.rows[len(new) - STEPS_KEPT :], new)
         if self.first_loss is None and len(losses := Signal.LOSS.known(self.rows)) >= FIRST_LOSSES:
             self.first_loss = median(losses[:FIRST_LOSSES])
-        for signal in Signal:
-            self._follow(signal, recent, new)
+        both, steps, landmarks = joined(recent, new), new["step"].tolist(), self._landmarks()
+        for signal in _SIGNALS:
+            values = signal.of(both).tolist()
+            past = list(filterfalse(math.isnan, values[: len(recent)]))
+            self._follow(signal, past, recent, steps, values[len(recent) :], landmarks)
         self.peak_learning_rate = max([self.peak_learning_rate, *Signal.LEARNING_RATE.known(new)])
         if self.step // RECENT_STEPS > (self.step - len(new)) // RECENT_STEPS:
             self._note_best_stretch()
@@ -97,7 +102,7 @@ class Timeline:
         return None if is_usual else latest
 
     def all_current(self) -> list[Excursion]:
-        return list(filter(None, map(self.current, Signal)))
+        return list(filter(None, map(self.current, _SIGNALS))) if self.excursions else []
 
     def next_verdict(self) -> int | None:
         """The step at which an excursion that looks serious should be measured."""
@@ -151,23 +156,34 @@ class Timeline:
         }
         return cls(**state | rebuilt)
 
-    def _follow(self, signal: Signal, recent: np.ndarray, new: np.ndarray) -> None:
-        past = [0.0] * FEWEST_STEPS if signal is Signal.NON_FINITE else signal.known(recent)
+    def _follow(
+        self,
+        signal: Signal,
+        past: list[float],
+        recent: np.ndarray,
+        steps: list[int],
+        values: list[float],
+        landmarks: Landmarks,
+    ) -> None:
+        """``past`` has the signal's known values in the ``recent`` rows, and the rest is new."""
+        past = [0.0] * FEWEST_STEPS if signal is Signal.NON_FINITE else past
         if len(past) < FEWEST_STEPS:
             return
         spread, excursion = Spread.of(past), None
         if signal is Signal.GRADIENT:
             self.peak_gradient_norm = max(self.peak_gradient_norm, spread.median)
-        for earlier in (e for e in self.excursions if e.signal is signal and e.end is None):
-            if new["step"][0] <= earlier.start + SETTLED_AFTER or signal is Signal.NON_FINITE:
+        for earlier in self.excursions:
+            if earlier.signal is not signal or earlier.end is not None:
+                continue
+            if steps[0] <= earlier.start + SETTLED_AFTER or signal is Signal.NON_FINITE:
                 excursion = earlier
             elif earlier.low <= spread.median <= earlier.high:
                 earlier.end = self.step
             elif signal is Signal.LOSS and recent["step"][0] < earlier.start + LONG_STRETCH:
                 self.lowest_loss_limit = math.inf
-        low, high = USUAL_RANGE[signal](spread, self._landmarks())
+        low, high = USUAL_RANGE[signal](spread, landmarks)
         high = min(high, self.lowest_loss_limit) if signal is Signal.LOSS else high
-        for step, value in zip(new["step"].tolist(), signal.of(new).tolist(), strict=True):
+        for step, value in zip(steps, values, strict=True):
             if math.isnan(value):
                 continue
             if excursion:

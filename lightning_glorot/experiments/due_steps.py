@@ -47,7 +47,7 @@ def free_steps(trainer: Any, seconds_per_update: float) -> float:
         steps_until_trainer_acts(trainer) - 1,
         # A checkpoint follows its step, and a measurement begins before it.
         *(-done % period - 1 for period in map(steps_between_saves, savers) if period),
-        *(-done % period for period in (m._core._every_n_steps for m in monitors) if period),
+        *(-done % period for period in (m._options.every_n_steps for m in monitors) if period),
         *(math.ceil(left / seconds_per_update) for left in seconds if left is not None),
     ]
     return min(limits)

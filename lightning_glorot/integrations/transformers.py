@@ -1,31 +1,30 @@
 """The monitor for the Trainer of Hugging Face transformers."""
 
 import os
-from collections.abc import Mapping, Sequence
+import socket
+import weakref
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
 from typing import Any
 
-import torch
-from torch.utils.hooks import RemovableHandle
-from transformers import TrainerCallback
-from transformers.integrations.integration_utils import default_logdir
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
-from typing_extensions import Unpack, override
+from typing_extensions import Unpack
 
-from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import absolute_folder
-from lightning_glorot._utils.tensors import tensors_in
-from lightning_glorot.capture.hooks import Hooks, on_output
-from lightning_glorot.measure.record.recorder import BatchPosition
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
-from lightning_glorot.monitoring.interface import MonitorOptions, MonitorResults
-from lightning_glorot.monitoring.plain_loop import PlainLoop
-from lightning_glorot.monitoring.watch import Watcher
+from lightning_glorot.monitoring.loop import Loop
+from lightning_glorot.monitoring.options import MonitorOptions, Options
+from lightning_glorot.monitoring.results import HasResults, Results
+from lightning_glorot.observe.attachments import patch
+from lightning_glorot.observe.termination import before_termination
 
 # Not our class's name: the Trainer would then replace the user's callback with a new one.
 _STATE_KEY = "lightning_glorot"
 
 
-class GlorotCallback(TrainerCallback, MonitorResults):
+class GlorotCallback(TrainerCallback, HasResults):
     """Does what ``GlorotMonitor`` does, with the same options, in the transformers Trainer.
 
     Args:
@@ -50,47 +49,34 @@ class GlorotCallback(TrainerCallback, MonitorResults):
         **options: Unpack[MonitorOptions],
     ) -> None:
         self._log_dir = None if log_dir is None else absolute_folder(os.fspath(log_dir))
-        self._watcher: Watcher | None = None
-        self._monitor = DiagnosingMonitor(**options)
-        self._hook: RemovableHandle | None = None
-        self._position = BatchPosition()
+        self._options, self._results = Options(**options), Results()
+        self._monitor: DiagnosingMonitor | None = None
+        self._trainer: Any = None
+        # The Trainer has no event for a run that ends in an exception.
+        around = partial(_before_train, weakref.ref(self)), partial(_after_train, weakref.ref(self))
+        weakref.finalize(self, patch(Trainer, "train", around))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_trainer": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._watcher:  # The Trainer has no event for a run that ends in an exception.
-            self._remove_hook()
-            self._watcher.__exit__(RuntimeError)
-        stored = state.stateful_callbacks.get(_STATE_KEY)
-        self._monitor.forget_run()
-        if stored:
-            self._monitor.load_state_dict(stored)
-        log_dir = self._log_dir or f"{_trainers_log_dir(args)}/glorot"
-        loop = PlainLoop(
-            kwargs["model"], kwargs["optimizer"], None, log_dir, args.gradient_accumulation_steps
-        )
-        loop.steps_done, loop.planned_steps = state.global_step, state.max_steps
-        loop.shows_every_loss = False
-        self._watcher = Watcher(self._monitor, loop, expects_observe=False).__enter__()
+        self._end(RuntimeError("The Trainer has started again."))
+        self._results.begin_new_run()
+        if stored := state.stateful_callbacks.get(_STATE_KEY):
+            self._results.load_state_dict(stored)
+        folder = self._log_dir or absolute_folder(f"{_trainers_log_dir(args)}/glorot")
+        loop = Loop(kwargs["model"], kwargs["optimizer"], folder=folder)
+        loop.step, loop.planned_steps = state.global_step, state.max_steps
+        loop.loss_divisor, loop.ends_steps = args.gradient_accumulation_steps, True
+        self._monitor = DiagnosingMonitor("GlorotMonitor", loop, self._options, self._results)
+        self._enter(self._start)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """A resumed run starts in the middle of its epoch."""
-        (epoch, share), loader = divmod(state.epoch or 0, 1), kwargs["train_dataloader"]
-        batches_done = round(share * len(loader)) if has_length(loader) else 0
-        self._position = BatchPosition(int(epoch), batches_done)
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Callbacks do not get the loss, so a hook takes it from the model's output."""
-        if self._watcher and self._monitor.run.may_hook_often and not args.torch_compile:
-            self._hook = on_output(self._monitor.run.loop.model, self._on_output)
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._next_batch()
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._remove_hook()
-        self._next_batch()
+        self._enter(_begin_epoch, state.epoch or 0, kwargs["train_dataloader"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._watcher and self._watcher.should_stop:
+        self._enter(lambda monitor: monitor.tracker.end_step())
+        if self._monitor and self._monitor.loop.should_stop:
             control.should_training_stop = True
         if control.should_save or control.should_evaluate:  # An evaluation can lead to a save.
             self._store_history(state)
@@ -99,37 +85,59 @@ class GlorotCallback(TrainerCallback, MonitorResults):
         self._store_history(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.__exit__(None)
+        self._end(None)
 
-    @override
-    def _updated_core(self) -> DiagnosingMonitor:
-        return self._monitor
+    def _enter(self, action: Callable[..., Any], *arguments: Any) -> None:
+        if self._monitor:
+            self._monitor.enter(action, self._monitor, *arguments)
 
-    @torch_internals.never_compiled
-    def _on_output(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
-        if self._watcher and torch.is_grad_enabled() and not Hooks.in_side_pass():
-            loss = next(
-                tensors_in(output.get("loss") if isinstance(output, Mapping) else output), None
-            )
-            is_loss = loss is not None and loss.ndim == 0
-            self._watcher.record(loss if is_loss else None, dict(kwargs) or args, self._position)
+    def _start(self, monitor: DiagnosingMonitor) -> None:
+        def before_batch(args: Any, kwargs: Any) -> None:
+            if args[0] is self._trainer:
+                epoch, index = monitor.loop.position
+                monitor.loop.position = epoch, index + 1
+                if self._trainer.accelerator.sync_gradients:
+                    monitor.tracker.expect_last_pass()
+                monitor.set_batch(dict(args[2] if len(args) > 2 else kwargs["inputs"]))
 
-    def _next_batch(self) -> None:
-        self._position = self._position._replace(batch_idx=self._position.batch_idx + 1)
+        monitor.attachments.callback(before_termination(partial(self._end, SystemExit())))
+        if self._trainer:
+            monitor.attachments.patch(type(self._trainer), "training_step", before_batch)
+        monitor.start()
+        monitor.begin_step()
 
-    def _remove_hook(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook:
-            hook.remove()
+    def _end(self, error: BaseException | None) -> None:
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            monitor.end(error)
 
     def _store_history(self, state: Any) -> None:
         """The Trainer writes its state into each checkpoint, and reads it back to resume."""
-        state.stateful_callbacks[_STATE_KEY] = self._monitor.state_dict()
+        state.stateful_callbacks[_STATE_KEY] = (self._monitor or self._results).state_dict()
+
+
+def _begin_epoch(monitor: DiagnosingMonitor, epoch: float, loader: Any) -> None:
+    """A resumed run starts in the middle of its epoch."""
+    batches_done = round(epoch % 1 * len(loader)) if has_length(loader) else 0
+    monitor.loop.position = int(epoch), batches_done - 1
 
 
 def _trainers_log_dir(args: Any) -> str:
     """transformers 4 has an argument for this, and transformers 5 an environment variable."""
     chosen = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
-    return chosen or f"{args.output_dir}/{default_logdir()}"
+    run = f"{datetime.now():%b%d_%H-%M-%S}_{socket.gethostname()}"
+    return chosen or f"{args.output_dir}/runs/{run}"
+
+
+def _before_train(reference: Callable[[], GlorotCallback | None], args: Any, kwargs: Any) -> bool:
+    callback, trainer = reference(), args[0]
+    if callback is None or callback not in trainer.callback_handler.callbacks:
+        return False
+    callback._trainer = trainer
+    return True
+
+
+def _after_train(reference: Callable[[], Any], error: BaseException | None) -> None:
+    if callback := reference():
+        callback._trainer = None
+        callback._end(error)

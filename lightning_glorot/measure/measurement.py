@@ -1,5 +1,6 @@
 """One measurement: a pass through the layers, then the parameters and their update."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,13 +25,14 @@ from lightning_glorot.measure.training import Training
 from lightning_glorot.statistics.statistic import Reads
 
 DEFAULT_MARGIN = 0.025
+_MOST_LOSSES = 8  # Each holds on to its graph.
 
 _UNREACHED = (
     "gradients of layers that are frozen, apart from the loss or inside a reentrant checkpoint"
 )
 _CLEARED = "weight gradients that were used and cleared during the backward pass"
 _NO_BACKWARD = "gradients, since the step made no backward pass"
-_UNREADABLE = "weights of a tensor subclass that hides its values"
+_UNREADABLE = "weights that are quantized, offloaded, or of a tensor subclass that hides its values"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Measurement:
         self._model, self._options = model, options
         self._tensors = TensorRecorder(options.exact_histograms)
         self._weights = ParameterRecorder(model, selection, self._tensors, rank)
-        self._losses: list[Tensor] = []
+        self._losses: deque[Tensor] = deque(maxlen=_MOST_LOSSES)
         self._loss_kind = LossKind.NONE
         self.recorder = LayerRecorder(
             model,
@@ -123,7 +125,11 @@ class Measurement:
             self._weights.before_update(updated, gradients=gradients, factor=factor)
 
     def results(self, *, parameters: bool = True) -> RankResults:
-        """End the measurement."""
+        """End the measurement. A default device is a function mode, and must not move our work."""
+        with torch_internals.without_function_modes():
+            return self._results(parameters)
+
+    def _results(self, parameters: bool) -> RankResults:
         recorder = self.recorder
         if recorder.hooks.fault:
             raise recorder.hooks.fault

@@ -1,15 +1,19 @@
 """The one view of optimizers. No other code reads ``param_groups``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Adamax, AdamW, Optimizer
 
+from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import InputError
 
 _DESCRIBED = ("momentum", "betas", "eps", "weight_decay")
@@ -54,7 +58,7 @@ class AdamPreconditioner(NamedTuple):
     stability_limit: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class OptimizerView:
     """One or several optimizers, as the rest of the package sees them."""
 
@@ -62,11 +66,29 @@ class OptimizerView:
 
     @classmethod
     def of(cls, given: Any) -> "OptimizerView":
-        """From a user's optimizer or list of them, without wrappers such as Accelerate's."""
-        inner = [layers_of(item)[-1] for item in as_list(given)]
-        if not inner or not all(isinstance(item, Optimizer) for item in inner):
+        """From a user's optimizer or list of them."""
+        found = [_updaters(item) for item in as_list(given)]
+        if not (found and all(found)):
             raise InputError(f"Expected an optimizer or a list of them, got {given!r}.")
-        return cls(list(dict.fromkeys(inner)))
+        return cls.unwrapped(given)
+
+    @classmethod
+    def unwrapped(cls, given: Any) -> "OptimizerView":
+        """Those that really update, without wrappers such as Accelerate's. There may be none."""
+        return cls(list(dict.fromkeys(x for item in as_list(given) for x in _updaters(item))))
+
+    @cached_property
+    def is_deepspeed(self) -> bool:
+        return any(map(_is_deepspeeds, self.optimizers))
+
+    @property
+    def own_loss_scale(self) -> float | None:
+        """The factor by which DeepSpeed scales each loss in float16."""
+        if not self.is_deepspeed:
+            return None
+        optimizer: Any = self.optimizers[0]
+        scale = float(getattr(optimizer, "loss_scale", 1))
+        return scale if scale != 1 or getattr(optimizer, "dynamic_loss_scale", False) else None
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -79,28 +101,40 @@ class OptimizerView:
     @property
     def learning_rate(self) -> float | None:
         """The largest of any group. Some optimizers have none."""
-        return max((float(g["lr"]) for g in self.groups if g.get("lr") is not None), default=None)
+        return max(
+            (lr for g in self.groups if (lr := _number(g.get("lr"))) is not None), default=None
+        )
 
-    @property
-    def learning_rate_on_host(self) -> float | None:
-        """The same, without those that are tensors on a device, which it would have to wait for."""
-        rates = [group.get("lr") for group in self.groups]
-        known = [float(lr) for lr in rates if lr is not None and getattr(lr, "is_cpu", True)]
-        return max(known, default=None)
+    def learning_rates(self, later: Callable[[Tensor], list[float]]) -> list[list[float]]:
+        """Each in a list of its own. ``later`` gets one on a device, which would need a wait."""
+        found = []
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                if isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu:
+                    found.append(later(lr.detach().clone()))
+                elif isinstance(lr, float | int | Tensor | np.floating):
+                    found.append([float(lr)])
+        return found
 
     @property
     def settings(self) -> OptimizerSettings:
         groups = self.groups
         bases = [
-            float(b) for g in groups if (b := g.get("max_lr", g.get("initial_lr"))) is not None
+            b for g in groups if (b := _number(g.get("max_lr", g.get("initial_lr")))) is not None
         ]
         dtypes = [p.dtype for p in self.parameters if p.requires_grad]
+        # Before torch 2.7, only their class tells Adam and Adamax from AdamW.
+        decays = [
+            _decay_per_step(group, isinstance(o, Adam | Adamax) and not isinstance(o, AdamW))
+            for o in self.optimizers
+            for group in o.param_groups
+        ]
         narrow = [dtype for dtype in dtypes if dtype.itemsize == 2]
         return OptimizerSettings(
             count=len(self.optimizers),
             base_learning_rate=max(bases, default=None),
-            weight_decay=max((float(g.get("weight_decay") or 0) for g in groups), default=0),
-            decay_per_step=max(map(_decay_per_step, groups), default=0),
+            weight_decay=max((_number(g.get("weight_decay")) or 0 for g in groups), default=0),
+            decay_per_step=max(decays, default=0),
             is_adaptive=any("eps" in group or "betas" in group for group in groups),
             starts_with_large_steps=any("alpha" in g or "lr_decay" in g for g in groups),
             is_builtin=all(type(o).__module__.startswith("torch.optim") for o in self.optimizers),
@@ -189,10 +223,46 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, Sequence) else [given]
 
 
-def layers_of(optimizer: Any) -> list[Any]:
-    """From the outermost wrapper to the optimizer that really updates the weights."""
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(layers_of(inner) if isinstance(inner, Optimizer) else ())]
+def wrappers_of(optimizer: Any) -> list[Any]:
+    """It and all that it wraps."""
+    return [optimizer, *inner_optimizers(optimizer)] if hasattr(optimizer, "__dict__") else []
+
+
+def inner_optimizers(wrapper: Any) -> list[Optimizer]:
+    """Those that it holds, at any depth. DeepSpeed's are its own business."""
+    held = [] if _is_deepspeeds(wrapper) else _held_by(wrapper)
+    return [x for inner in held for x in (inner, *inner_optimizers(inner))]
+
+
+def _held_by(wrapper: Any) -> list[Any]:
+    values = vars(wrapper).values() if hasattr(wrapper, "__dict__") else ()
+    items = (item for v in values for item in (v if isinstance(v, list | tuple) else [v]))
+    found = (
+        x for x in items if (isinstance(x, Optimizer) or _is_deepspeeds(x)) and x is not wrapper
+    )
+    return list(dict.fromkeys(found))
+
+
+def _updaters(given: Any) -> list[Any]:
+    """A wrapper counts only if it is an optimizer in its own right, or holds none."""
+    is_optimizer = isinstance(given, Optimizer)
+    if _is_deepspeeds(given) or (is_optimizer and torch_internals.has_step_hooks(given)):
+        return [given]
+    held = [] if isinstance(given, nn.Module) else _held_by(given)
+    return [x for inner in held for x in _updaters(inner)] or [given] * is_optimizer
+
+
+def _is_deepspeeds(value: Any) -> bool:
+    """Its wrappers keep the weights in flat buffers, and step an optimizer for each group."""
+    is_wrapper = type(value).__module__.startswith("deepspeed.runtime") and hasattr(
+        value, "optimizer"
+    )
+    return is_wrapper and hasattr(value, "zero_grad") and not isinstance(value, nn.Module)
+
+
+def _number(value: Any) -> float | None:
+    """A setting may also be missing, or a function of the step."""
+    return float(value) if isinstance(value, Real | Tensor) else None
 
 
 def visible_gradients(optimizer: Optimizer) -> AbstractContextManager[Any]:
@@ -200,12 +270,12 @@ def visible_gradients(optimizer: Optimizer) -> AbstractContextManager[Any]:
     return getattr(optimizer, "gradients_shown", nullcontext)()
 
 
-def _decay_per_step(group: dict[str, Any]) -> float:
+def _decay_per_step(group: dict[str, Any], is_adam: bool) -> float:
     """Momentum multiplies it. Adam's own decay is a part of the gradient, so it is not known."""
-    if "betas" in group and not group.get("decoupled_weight_decay", True):
+    if "betas" in group and not group.get("decoupled_weight_decay", not is_adam):
         return 0
-    decay = float(group.get("lr") or 0) * float(group.get("weight_decay") or 0)
-    momentum = group.get("momentum") or 0
+    decay = (_number(group.get("lr")) or 0) * (_number(group.get("weight_decay")) or 0)
+    momentum = _number(group.get("momentum")) or 0
     return decay / (1 - momentum) if momentum < 1 else decay
 
 

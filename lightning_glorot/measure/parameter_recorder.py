@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import (
     graph_nodes,
     in_full_precision,
@@ -28,7 +29,7 @@ class ParameterRecorder:
     """Each tensor counts the first time that it is offered.
 
     Attributes:
-        unreadable: The parameters of a tensor subclass that could not be reduced.
+        unreadable: The parameters whose values are codes, offloaded, or hidden by their class.
     """
 
     def __init__(
@@ -117,11 +118,14 @@ class ParameterRecorder:
             return
         self._recorded.add((name, reads))
         try:
-            if self._is_counted_here(tensor):
+            if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+                self.unreadable.append(name)
+            elif self._is_counted_here(tensor):
                 self._tensors.record(name, reads, tensor, factor)
-        except Exception:  # Quantized subclasses implement few operators.
+        except Exception as error:  # Quantized subclasses implement few operators.
             if type(tensor) in (Tensor, nn.Parameter):
                 raise
+            contain(error)
             self.unreadable.append(name)
 
     def _is_counted_here(self, tensor: Any) -> bool:

@@ -68,6 +68,8 @@ class LayerRecorder(LayerFinder):
             self._tensors.record_measured(layer, Reads.HAS_SLOPE, HasSlope(layer.function, axis), s)
 
         def receive(gradient: Tensor) -> None:
+            if layer.in_pass:
+                layer.in_pass.is_reached = True
             if layer.dropped:
                 return
             self._tensors.record(layer, Reads.BACKPROP_GRADIENTS, gradient, self.gradient_factor)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import is_sharded
 
 _MOST_ROWS, _MOST_COLUMNS = 128, 512
@@ -65,7 +66,8 @@ def _could_be_fresh(module: nn.Module, own: dict[str, Tensor]) -> bool:
     try:
         matrices = [_sample(values) for values in own.values() if _is_matrix(values)]
         vectors = [_drawn(_sample(values)) for values in own.values() if not _is_matrix(values)]
-    except Exception:  # A quantized or packed tensor, which someone has loaded.
+    except Exception as error:  # A quantized or packed tensor, which someone has loaded.
+        contain(error)
         return False
     if not matrices:  # A normalization. Training would have moved both its gain and its bias.
         return not all(map(len, vectors))

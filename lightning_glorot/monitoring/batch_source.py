@@ -5,23 +5,18 @@ from typing import Any
 import torch
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.random_state import forked_generators
 from lightning_glorot._utils.tensors import copy_with_tensors, leaf_copy
 from lightning_glorot.capture.isolation import is_lazy
 from lightning_glorot.capture.loss import LossFn, can_repeat_training_step
 from lightning_glorot.measure.side_pass import SidePass
-from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.loop import Loop
 
 
 class BatchSource:
     """The user's probe batch; else the loop's, if a side pass is allowed; else the live one."""
 
     def __init__(self, probe_batch: Any, loss_fn: LossFn | None) -> None:
-        if isinstance(probe_batch, str) and probe_batch.lower() != "live":
-            raise InputError(f'Expected probe_batch to be a batch or "live", got {probe_batch!r}.')
-        if loss_fn is not None and not callable(loss_fn):
-            raise InputError(f"Expected loss_fn to be a function, got {loss_fn!r}.")
         self.loss_fn = loss_fn
         self._is_live = isinstance(probe_batch, str)
         self._given = self._fixed = None if self._is_live else probe_batch
@@ -35,17 +30,13 @@ class BatchSource:
         """A source with the same loss, on the training batch."""
         return BatchSource("live", self.loss_fn)
 
-    def reset(self) -> None:
-        """Forget the probe batch that an earlier run's data gave."""
-        self._fixed = self._given
-
-    def has_loss(self, loop: TrainingLoop) -> bool:
+    def has_loss(self, loop: Loop) -> bool:
         """Whether we know how to compute a loss without the training loop."""
         # The default loss of ``probe`` is a guess, which is good only for a batch chosen for it.
         can_guess = self._given is not None and can_repeat_training_step(loop.model)
         return self.loss_fn is not None or loop.can_repeat_step or can_guess
 
-    def wants_side_pass(self, loop: TrainingLoop) -> bool:
+    def wants_side_pass(self, loop: Loop) -> bool:
         """Whether to prefer a side pass to the real one. That takes the user's consent."""
         if self._given is not None or self.loss_fn is not None:
             return True
@@ -53,7 +44,7 @@ class BatchSource:
         is_allowed = getattr(loop.model, "allows_side_pass", False) is True
         return is_allowed and (has_probe_batch or torch_internals.is_compiled(loop.model))
 
-    def side_pass(self, loop: TrainingLoop, live_batch: Any) -> SidePass | None:
+    def side_pass(self, loop: Loop, live_batch: Any) -> SidePass | None:
         """A side pass, or ``None`` if there can be none at this step."""
         if not self.has_loss(loop) or is_lazy(loop.model) or loop.flattens_parameters:
             return None

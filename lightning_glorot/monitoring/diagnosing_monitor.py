@@ -1,41 +1,36 @@
 """The core of ``GlorotMonitor``, ``watch`` and ``GlorotCallback``."""
 
 import copy
-import os
+import math
 import shlex
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_glorot._utils.errors import local_folder, number_between
-from lightning_glorot._utils.files import plain_values
-from lightning_glorot._utils.ranks import on_any_rank
 from lightning_glorot._utils.text import printable
-from lightning_glorot.capture.loss import LossFn
-from lightning_glorot.capture.selection import Layers
 from lightning_glorot.diagnosis.display import summary_as_text
 from lightning_glorot.diagnosis.evidence import Evidence
-from lightning_glorot.diagnosis.findings import Diagnosis, Finding, level
+from lightning_glorot.diagnosis.findings import Finding, level
 from lightning_glorot.diagnosis.history import History
-from lightning_glorot.diagnosis.rules import COLLECTORS
-from lightning_glorot.diagnosis.silencing import Ignore, Silencer
-from lightning_glorot.diagnosis.timeline import Timeline
-from lightning_glorot.diagnosis.tracking import Progress, track_end, track_validation
-from lightning_glorot.measure.measurement import DEFAULT_MARGIN, MeasurementOptions
+from lightning_glorot.diagnosis.tracking import track_end, track_validation
+from lightning_glorot.measure.record.recorder import StepRecorder
 from lightning_glorot.measure.snapshot import Snapshot
+from lightning_glorot.measure.training import RunState
 from lightning_glorot.measure.validation import Validation
 from lightning_glorot.monitoring.diagnosis_task import DiagnosisTask
 from lightning_glorot.monitoring.incident_keeper import IncidentKeeper
-from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.loop import Loop
 from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.non_finite_check import NonFiniteCheck
-from lightning_glorot.monitoring.step_record import Reading, StepRecord
+from lightning_glorot.monitoring.options import Options
+from lightning_glorot.monitoring.reading import Reading, pool
+from lightning_glorot.monitoring.results import Results
 from lightning_glorot.monitoring.task import RunContext, Task
 from lightning_glorot.monitoring.validation_follower import ValidationFollower
 from lightning_glorot.viewer.report import report
@@ -43,329 +38,291 @@ from lightning_glorot.writers.curves import Curves
 
 # A healthy run may skip a step, so the diagnosis waits for the next. More in a row are no accident.
 _MOST_STEPS_TO_WAIT = 2
-_STEPS_BETWEEN_CURVE_POINTS = 50  # This is also the default of Lightning's log_every_n_steps.
+_STEPS_BETWEEN_READS = 20
 
 
 class DiagnosingMonitor(Monitor):
-    """A monitor that also diagnoses each measurement, and keeps a record of the steps between them.
+    """It also diagnoses each measurement, and keeps a record of the steps between them."""
 
-    The options are those of ``GlorotMonitor``.
-    """
+    def __init__(self, name: str, loop: Loop, options: Options, results: Results) -> None:
+        super().__init__(name, loop, options, results, self._new_task)
+        self._steps_waited = self._unread_steps = 0
+        self._is_extra = self._has_stopped = False  # An extra measurement logs only findings.
+        self._evidence: Evidence | None = None
+        self._reported: list[Finding] = []
+        self._curves = Curves(options.every_n_steps, options.next_scheduled)
 
-    _RESULTS = ("snapshot", "diagnosis", "history")
-    _OF_ONE_RUN = (
-        *Monitor._OF_ONE_RUN,
-        *("validation", "record", "_non_finite", "_incidents", "_curves", "_evidence"),
-    )
-
-    def __init__(
-        self,
-        name: str = "GlorotMonitor",
-        *,
-        every_n_steps: int | None = None,
-        layers: Layers | None = None,
-        probe_batch: Any = None,
-        loss_fn: LossFn | None = None,
-        strict: bool = False,
-        stop_on_error: bool = False,
-        margin: float = DEFAULT_MARGIN,
-        exact_histograms: bool = False,
-        ignore: Ignore | None = None,
-        trace_non_finite: bool = False,
-        incident_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
-        super().__init__(name, self._new_task, every_n_steps, layers, probe_batch, loss_fn, strict)
-        self.diagnosis: Diagnosis | None = None
-        self.forget_run()
-        self._stop_on_error, self._trace_non_finite = stop_on_error, trace_non_finite
-        self._silencer = Silencer(ignore)
-        self._incident_dir = (
-            None if incident_dir is None else local_folder("incident_dir", os.fspath(incident_dir))
-        )
-        self._options = MeasurementOptions(
-            margin=number_between("margin", margin, 0, 0.5),
-            exact_histograms=exact_histograms,
-            collectors=COLLECTORS,
-        )
-
-    def forget_run(self) -> None:
-        self.history, self.timeline = History(run_id=uuid.uuid4().hex), Timeline()
-
-    @property
     @override
-    def run_id(self) -> str | None:
-        return self.history.run_id
+    def start(self) -> None:
+        super().start()
+        loop, folder = self.loop, self.options.incident_dir
+        self._record = StepRecorder(loop.model, loop.optimizers, loop.rank)
+        self._state, self._is_eager = RunState(self._record), self.run.is_eager()
+        self._incidents = IncidentKeeper(loop, folder, self._combine) if folder else None
+        self._non_finite = NonFiniteCheck(self.run, self.options.trace_non_finite, self._new_rerun)
+        self.validation = ValidationFollower(self.run, self._judge_validation)
 
     def state_dict(self) -> dict[str, Any]:
         """One rank may be asked alone, so the steps since the last read are as it has seen them."""
-        timeline = copy.deepcopy(self.timeline)
-        if self.is_running:
-            self._between_measurements(lambda: timeline.add(self.record.recorder.rows()))
-        return plain_values({**self.history.state_dict(), "timeline": timeline.state_dict()})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = History.from_state_dict({k: v for k, v in state.items() if k != "timeline"})
-        stored = state.get("timeline")
-        self.timeline = Timeline.from_state_dict(stored) if stored else Timeline()
-        if self.is_running:
-            self.record.recorder.clear(choose_again=True)
+        results = replace(self.results, timeline=copy.deepcopy(self.results.timeline))
+        self.enter(lambda: results.timeline.add(self._record.rows()))
+        return results.state_dict()
 
     @override
-    def start(self, loop: TrainingLoop) -> None:
-        super().start(loop)
-        self._steps_waited = 0
-        self._is_requested = False  # The next step is measured and logged, off the schedule.
-        self._extra_step: int | None = None  # This one is logged only if it brings a finding.
-        self._is_extra = self._has_stopped = False
-        self._evidence: Evidence | None = None
-        self._reported: list[Finding] = []
-        self.record, self._curves = StepRecord(loop), Curves(self._is_on_curves)
-        self._incidents = IncidentKeeper(loop, self._incident_dir) if self._incident_dir else None
-        keep_weights = self._incidents.keep_weights if self._incidents else lambda: None
-        self._non_finite = NonFiniteCheck(
-            self.run, self._trace_non_finite, self._new_rerun, keep_weights
-        )
-        self.validation = ValidationFollower(self.run, self._judge_validation)
-
-    def postpone(self) -> None:
-        """Measure the next step in place of this one."""
-        self.measured_step, self._is_requested = self.run.loop.step, True
-
-    def set_batch(self, batch: Any) -> None:
-        """The batch of the next loss, or ``None`` if the loop cannot say."""
-        self._between_measurements(self._non_finite.set_batch, batch)
-        if batch is not None:
-            self.record_inputs(batch)
-
-    def record_inputs(self, batch: Any) -> None:
-        if self._incidents and not self.record.recorder.has_inputs:
-            self._between_measurements(self._incidents.keep_batch, batch)
-        self._between_measurements(self.record.on_inputs, batch)
-
-    def record_loss(self, loss: Tensor) -> None:
-        """For a loop that shows its loss apart from the backward pass, and before any scaling."""
-        self._between_measurements(self._check_loss, loss, True)
-
-    def record_gradients(self) -> None:
-        """A backward pass has ended, and nothing has unscaled or clipped its gradients."""
-        self._between_measurements(self._check_gradients)
+    def restart(self) -> None:
+        super().restart()
+        self._record.clear(choose_again=True)
 
     @override
-    def on_batch_start(self, batch: Any) -> None:
-        super().on_batch_start(batch)
-        # Most NaNs that come from a bug show at once, and a step that was skipped may have had one.
-        if self.is_measuring and (self._steps_waited or not self.history.measurements):
-            self._non_finite.trace_this_step()
+    def begin_step(self, is_late: bool = False) -> None:
+        if self.loop.step >= self._due_step:
+            super().begin_step(is_late)
+        if self._calls and self._is_eager:  # For the inputs, and in case a validation comes first.
+            self.validation.is_looking = self.loop.rank == 0
+            self._calls.attach()
+
+    @override
+    def begin_batch(self, batch: Any) -> None:
+        super().begin_batch(batch)
         self.set_batch(batch)
 
+    def set_batch(self, batch: Any) -> None:
+        """The batch of the next loss."""
+        self._non_finite.set_batch(batch)
+        if self._record.inputs is None and self._record.note_inputs(batch) and self._incidents:
+            self._incidents.keep_batch(batch)
+
     @override
-    def on_loss(self, loss: Tensor) -> None:
-        super().on_loss(loss)
-        if self.run.loop.shows_every_loss:
-            self._between_measurements(self._check_loss, loss, False)
-        else:
-            self._between_measurements(self._non_finite.on_loss, loss, None)
+    def observe(self, loss: Tensor, batch: Any, factor: float = 1, is_scaled: bool = False) -> None:
+        self._is_observed, self._expects_batch = True, batch is not None
+        if self._follower or self._task:
+            self._measure_loss(loss, batch, factor, is_scaled)
+        if batch is not None:
+            self.set_batch(batch)
+        self._note_loss(loss, factor, is_scaled)
+
+    @override
+    def on_backward(self, loss: Tensor, weight: Tensor | None) -> None:
+        if self._follower or self._task:
+            super().on_backward(loss, weight)
+        if not self._is_observed:
+            for batch in self._record.batches if self.tracker.has_discarded else ():
+                batch.is_counted = batch.is_observed
+            self._expects_batch, scale = False, self.loop.optimizers.own_loss_scale or 1
+            value = loss if weight is None or loss.numel() > 1 else loss.detach() * weight
+            self._note_loss(value, 1 / scale, True)
+        self._record.batches[-1].is_counted, self._is_observed = True, False
 
     @override
     def after_backward(self) -> None:
-        super().after_backward()
-        if self.run.loop.shows_end_of_backward and (
-            self.record.expects_update or self._non_finite.is_due
-        ):
-            self.record_gradients()
+        if self._task:
+            super().after_backward()
+        if self.tracker.expects_update:  # Nothing has unscaled or clipped the gradients yet.
+            self._read_gradients(holds_scale=True)
+        elif self._calls and not self._follower and self._is_eager:
+            self._calls.attach()  # For the inputs of the step's next batch.
 
     @override
-    def detach_hooks(self) -> None:
-        super().detach_hooks()
-        if self.is_running:
-            self._non_finite.stop_tracing()
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._follower or self._task:
+            super().before_update(optimizer)
+        if self._record.gradients is None:
+            self._read_gradients(self.loop.gradient_scale(optimizer) is not None)
+        self._record.note_update(optimizer)
+        if self._non_finite.is_active and self._non_finite.before_update() and self._incidents:
+            self._incidents.keep_weights()
 
     @override
-    def on_update(self, optimizer: Optimizer) -> None:
-        self._between_measurements(self._check_update, optimizer)
+    def _on_module(self, module: nn.Module, args: Sequence[Any], is_outermost: bool) -> None:
+        validation, is_training = self.validation, torch.is_grad_enabled()
+        if is_outermost:
+            is_unusual = not (is_training and self.loop.model.training)
+            if validation.is_following or (validation.is_looking and is_unusual):
+                validation.on_call(module, args)
+            validation.is_looking = False
+        if self._follower:
+            super()._on_module(module, args, is_outermost)
+        record, wants_inputs = self._record, is_training and not self._expects_batch
+        if wants_inputs and record.inputs is None and record.note_inputs(args) and self._incidents:
+            self._incidents.keep_batch(args)
+        wants_inputs &= record.inputs is None  # An inner module may get the first tensor.
+        if self._calls and not (self._follower or wants_inputs or validation.is_following):
+            self._calls.detach()
 
     @override
-    def on_batch_end(self) -> None:
-        super().on_batch_end()
-        self.record.end_batch()
-        self._between_measurements(self._non_finite.end_batch)
-        if self.is_measuring or not self._is_enabled:
-            return
-        loop, is_caught = self.run.loop, self._non_finite.event is not None
-        if loop.world_size > 1:  # To agree at every step would slow all ranks to the slowest one.
-            agrees = self._trace_non_finite or (loop.logs_this_step() and loop.device.type == "cpu")
-            is_caught = agrees and on_any_rank(is_caught, loop.device)
-        if self.record.is_read_due and not is_caught:
-            is_caught = bool((reading := self._read_record()) and reading.has_caught_nan)
-        if is_caught:
-            self._report_non_finite()
+    def _on_return(self) -> None:
+        self.validation.on_return()
 
     @override
-    def after_update(self, *, is_late: bool = False) -> None:
-        if self.is_measuring:
-            self._between_measurements(self._non_finite.end_batch)
-            self.record.state.non_finite = self._non_finite.event
-        super().after_update(is_late=is_late)
-
-    @override
-    def finish(self) -> None:
-        super().finish()
-        self.validation.end()
-        self._judge_last_steps()
-        self._summarize()
-
-    def _judge_last_steps(self) -> None:
-        if not (self._is_enabled and (reading := self._read_record())):
-            return
-        check = self._non_finite
-        is_late_nan = reading.is_not_finite and check.is_on and not check.may_wait
-        if reading.has_caught_nan or is_late_nan:
-            self._report_non_finite()
-        elif result := self._agreed(self._combine(None, self._judge_end), self.run.loop.step):
-            findings, self.history = result
-            self._report_apart(findings)
-            self._write_incidents(findings)
-
-    @override
-    def close(self) -> None:
-        if self.is_running:
-            self.validation.close()
-            self._non_finite.stop_tracing(for_good=True)
-        super().close()
-
-    @override
-    def _is_scheduled(self, step: int) -> bool:
-        is_extra = self._extra_step is not None and step >= self._extra_step
-        return self._is_requested or is_extra or super()._is_scheduled(step)
-
-    def _is_on_curves(self, step: int) -> bool:
-        is_between = not self._every_n_steps and step % _STEPS_BETWEEN_CURVE_POINTS == 0
-        return is_between or super()._is_scheduled(step)
+    def _begin_measurement(self, batch: Any) -> None:
+        super()._begin_measurement(batch)
+        # Most NaNs that come from a bug show at once, and a step that was skipped may have had one.
+        if self._steps_waited or not self.results.history.measurements:
+            self._non_finite.trace_this_step()
 
     def _new_task(self, run: RunContext) -> DiagnosisTask:
-        self._is_extra = not (self._is_requested or super()._is_scheduled(run.loop.step))
-        self._is_requested = False
-        return self._task_for(run, may_wait=self._steps_waited < _MOST_STEPS_TO_WAIT)
+        step = run.loop.step
+        self._is_extra = not (self._logs_extra_step or self.options.next_scheduled(step) == step)
+        self._measure_from(math.inf, is_logged=False)
+        may_postpone = self._steps_waited < _MOST_STEPS_TO_WAIT
+        return DiagnosisTask(run, self.options, self._state, self.results, may_postpone)
 
     def _new_rerun(self) -> DiagnosisTask:
-        run = replace(self.run, batches=self.batches.live(), selection=None)
-        return self._task_for(run, may_wait=False)
+        run = replace(self.run, batches=self.run.batches.live(), selection=None)
+        return DiagnosisTask(run, self.options, self._state, self.results, may_postpone=False)
 
-    def _task_for(self, run: RunContext, may_wait: bool) -> DiagnosisTask:
-        def memory() -> tuple[History, Timeline]:
-            return self.history, self.timeline
-
-        return DiagnosisTask(
-            run, self._options, self.record.state, memory, self._silencer, may_wait
-        )
-
-    def _between_measurements(self, action: Callable[..., None], *arguments: Any) -> None:
-        """A failure is kept until the ranks next meet, where all of them learn of it."""
-        if self._is_enabled:
-            self._attempt(action, *arguments)
-
-    def _check_loss(self, loss: Tensor, is_as_computed: bool) -> None:
-        if self._incidents and self.record.recorder.has_inputs:
+    def _note_loss(self, loss: Tensor, factor: float, is_scaled: bool) -> None:
+        loop, check = self.loop, self._non_finite
+        if self._incidents and self._record.inputs:
             self._incidents.on_loss()
-        self._non_finite.on_loss(loss, self.record.on_loss(loss, is_as_computed=is_as_computed))
+        value = self._record.note_loss(loss, factor, is_scaled, self._is_observed, loop.position)
+        if check.is_active or value is None or not math.isfinite(value):
+            check.on_loss(loss)
 
-    def _check_gradients(self) -> None:
-        self.record.after_backward(self.is_measuring)
-        self._non_finite.on_gradients(self.record.recorder)
+    def _read_gradients(self, holds_scale: bool) -> None:
+        if self.loop.optimizers.is_deepspeed:  # It has moved them by now.
+            return
+        is_measured, may_wait = self._task is not None, self._non_finite.is_checking
+        if not self._record.note_gradients(self.loop.scaler, holds_scale, is_measured, may_wait):
+            self._non_finite.on_bad_gradients()
 
-    def _check_update(self, optimizer: Optimizer) -> None:
-        if self.record.on_update(optimizer, self.is_measuring):
-            self._non_finite.on_gradients(self.record.recorder)
-        self._non_finite.on_update()
+    @override
+    def _complete_step(self, is_late: bool) -> None:
+        loop, check = self.loop, self._non_finite
+        self._state.just_updated = self._record.end_step(loop.step, is_late)
+        self._unread_steps += 1
+        if check.is_active:
+            check.end_step()
+        check.batch = None, None
+        if self.validation.is_following:
+            self.validation.end()
+        if self._task:
+            return super()._complete_step(is_late)
+        is_caught = check.event is not None
+        if loop.world_size > 1:  # To agree at every step would slow all ranks to the slowest one.
+            agrees = self.options.trace_non_finite or (loop.logs_this_step() and check.can_check)
+            is_caught = agrees and self._combine("NaN", is_caught, any)
+        if self._unread_steps >= _STEPS_BETWEEN_READS and not is_caught:
+            is_caught = self._read_record().has_caught_nan
+        return self._report_non_finite() if is_caught else None
 
-    def _read_record(self, *, is_measured: bool = False) -> Reading | None:
-        """All ranks pool their latest steps, and learn whether a measurement is called for."""
-        record, has_caught = self.record, self._non_finite.event is not None
-        share = self._attempt(record.share, has_caught, is_measured)
-        pooled = self._combine(share, lambda s: record.pool(s, self.timeline, is_measured))
-        if (reading := self._agreed(pooled, self.run.loop.step)) is None:
-            return None
-        self._attempt(record.receive, reading, self.timeline, is_measured)
-        self._extra_step = reading.verdict_step
-        points = list(self._curves.points(reading.rows))
+    def _read_record(self, *, is_measured: bool = False, is_last: bool = False) -> Reading:
+        """The ranks pool their latest steps, and learn whether a measurement is called for."""
+        record, timeline = self._record, self.results.timeline
+        share = record.rows(), self._non_finite.event is not None
+        timeline.blocks = record.block_names or timeline.blocks
+        merge = partial(pool, timeline, is_measured, record.is_sharded)
+        record.clear(choose_again=is_measured)
+        reading: Reading = self._combine("end" if is_last else "record", share, merge)
+        if not self.ranks.has_led:  # Any rank may be asked for its state.
+            merge([(reading.rows, False)])
+        self._unread_steps, self._is_eager = 0, self.run.is_eager()
+        if not self._logs_extra_step:
+            self._measure_from(reading.verdict_step, is_logged=False)
+        points = self._curves.points(reading.rows)
         self._write(lambda writer: writer.write_steps(reading.rows, points))
         return reading
 
-    @override
-    def _conclude(self, task: Task, step: int) -> None:
-        share = self._end(task)
-        if self._read_record(is_measured=True):
-            self._assemble(task, share, step)
-            self._evidence = getattr(task, "evidence", None) or self._evidence
-
     def _report_non_finite(self) -> None:
-        """All ranks have agreed that some rank has one."""
-        loop, (event, task) = self.run.loop, self._non_finite.take_event()
-        if loop.may_skip_steps:  # One skipped step is no fault, so see whether the next are too.
-            self._is_requested = True
+        """The ranks have agreed that some rank has one."""
+        if self.loop.may_skip_steps:  # One skipped step is no fault, so see whether the next are.
+            self._non_finite.event = None
+            self._measure_from(self.loop.step + 1, is_logged=True)
             return
-        if task is None:
-            self._attempt((task := self._new_rerun()).trace, None)
-        self.record.state.non_finite, self._is_extra = event, False
-        self._conclude(task, loop.step)
-
-    def _judge_validation(self, result: Callable[[], Validation]) -> None:
-        def judge() -> None:
-            self.history.validations += 1
-            self._report_apart(track_validation(result(), self.history, self._silencer))
-
-        self._between_measurements(judge)
-
-    def _judge_end(self, shares: list[None]) -> tuple[list[Finding], History]:
-        if self._evidence is None:
-            return [], self.history
-        evidence = replace(self._evidence, history=self.history, timeline=self.timeline)
-        return track_end(evidence, self._silencer)
+        if (task := self._non_finite.rerun) is None:
+            (task := self._new_rerun()).trace(None)
+        self._task, self._measured_step, self._is_extra = task, self.loop.step, False
+        self._conclude()
 
     @override
-    def _receive(self, result: Progress | Snapshot, step: int) -> None:
-        check = self._non_finite
-        check.take_event()
-        self.record.state.non_finite = None
+    def _conclude(self) -> None:
+        self._state.non_finite = self._non_finite.event
+        super()._conclude()
+
+    @override
+    def _assemble(self, task: Task, share: Any, step: int) -> None:
+        self._read_record(is_measured=True)
+        result, check = self._combine("measurement", share, task.assemble), self._non_finite
+        self._evidence = getattr(task, "evidence", None) or self._evidence
+        self._state.non_finite = check.event = check.rerun = None
         if isinstance(result, Snapshot):
-            super()._receive(result, step)
-            self._steps_waited, self._is_requested = self._steps_waited + 1, True
+            self._publish(result, step)
+            self._steps_waited += 1
+            self._measure_from(step + 1, is_logged=True)
             return
-        self.diagnosis, self.history, self._steps_waited = result.diagnosis, result.history, 0
-        if result.needs_more_batches and not self.batches.is_fixed:
-            self._extra_step = step
-        check.is_on = not self.history.is_standing("non_finite")
-        if not check.is_on:
-            check.stop_tracing(for_good=True)
+        self.results.diagnosis, self.results.history = result.diagnosis, result.history
+        self._steps_waited = 0
+        if result.needs_more_batches and not self.run.batches.is_fixed:
+            self._measure_from(step + 1, is_logged=False)
+        check.set_on(not result.history.is_standing("non_finite"))
         if result.new_findings or not self._is_extra:  # The logs keep to the user's steps.
-            super()._receive(result.diagnosis.snapshot, step)
+            self._publish(result.diagnosis.snapshot, step)
             self._write(lambda writer: writer.write_scalars(result.curves, step))
         self._report(result.new_findings, step)
         self._write_incidents(result.new_findings)
         error = next((f for f in result.diagnosis.findings if f.severity == "error"), None)
-        if self._stop_on_error and error:
+        if self.options.stop_on_error and error:
             if not self._has_stopped:
                 reason = f"since stop_on_error is set and {error.rule} is an error"
                 self._print(f"lightning-glorot: Stopping the run, {reason}.")
             self._has_stopped = True
-            self.run.loop.stop()
+            self.loop.stop()
+
+    @override
+    def _finish(self, error: BaseException | None) -> None:
+        if error is not None:  # The other ranks may be anywhere.
+            self.ranks.leave(may_wait=False)
+        super()._finish(error)
+        self.validation.end()
+        check = self._non_finite
+        if check.end_run():  # The loop has left at a NaN, before the update.
+            self._record.end_step(self.loop.step, is_late=False)
+        reading = self._read_record(is_last=True)
+        if reading.has_caught_nan or (
+            reading.is_not_finite and check.is_on and not check.can_check
+        ):
+            self._report_non_finite()
+        else:
+            findings, self.results.history = self._combine("verdict", None, self._judge_end)
+            self._report_apart(findings)
+            self._write_incidents(findings)
+        self._summarize()
+
+    @override
+    def _release(self, *, may_wait: bool) -> None:
+        super()._release(may_wait=may_wait)
+        if hasattr(self, "validation"):
+            self.validation.close()
+            self._non_finite.close()
+
+    def _judge_validation(self, validation: Validation) -> None:
+        history = self.results.history
+        history.validations += 1
+        self._report_apart(track_validation(validation, history, self.options.silencer))
+
+    def _judge_end(self, shares: list[None]) -> tuple[list[Finding], History]:
+        history, timeline = self.results.history, self.results.timeline
+        if self._evidence is None:
+            return [], history
+        evidence = replace(self._evidence, history=history, timeline=timeline)
+        return track_end(evidence, self.options.silencer)
 
     def _report_apart(self, findings: list[Finding]) -> None:
         """Report what no measurement has found, and add it to the latest diagnosis."""
-        if self.diagnosis and findings:
-            everything = sorted([*self.diagnosis.findings, *findings], key=level, reverse=True)
-            self.diagnosis = replace(self.diagnosis, findings=everything)
-        self._report(findings, self.run.loop.step)
+        if (diagnosis := self.results.diagnosis) and findings:
+            everything = sorted([*diagnosis.findings, *findings], key=level, reverse=True)
+            self.results.diagnosis = replace(diagnosis, findings=everything)
+        self._report(findings, self.loop.step)
 
     def _report(self, findings: list[Finding], step: int) -> None:
+        self._reported += findings if self.ranks.has_led else []
+        if texts := {f"diagnosis/{finding.rule}": str(finding) for finding in findings}:
+            self._write(lambda writer: writer.write_texts(texts, step))
+        if diagnosis := self.results.diagnosis:
+            reported = self.results.history.findings
+            self._write(lambda writer: writer.write_verdict(diagnosis, reported, step))
         for finding in findings:
             self._print(f"lightning-glorot, at step {step}:\n{finding}")
-        texts = {f"diagnosis/{finding.rule}": str(finding) for finding in findings}
-        self._reported += findings
-        if texts:
-            self._write(lambda writer: writer.write_texts(texts, step))
-        if diagnosis := self.diagnosis:
-            self._write(lambda writer: writer.write_verdict(diagnosis, self.history.findings, step))
 
     def _summarize(self) -> None:
         """Only what this process has reported, so that a resumed run repeats nothing."""
@@ -376,13 +333,15 @@ class DiagnosingMonitor(Monitor):
             self._print(summary_as_text(self._reported) + (command if folder else ""))
 
     def _write_incidents(self, findings: list[Finding]) -> None:
-        if self._incidents and (write := self._incidents.prepare(findings, self.timeline)):
+        write: Callable[[], object] | None
+        if self._incidents and (write := self._incidents.prepare(findings, self.results.timeline)):
             command = "lightning-glorot: To see more, run: glorot diagnose "
             self.guard_output("incident files", lambda: self._print(command + _quoted(write())))
 
     def _print(self, text: str) -> None:
-        if self.run.loop.rank == 0:
-            self.guard_output("the terminal", partial(self.run.loop.print, text))
+        """Rank 0 prints, and so does a rank that has had to judge without it."""
+        if self.ranks.has_led:
+            self.guard_output("the terminal", partial(self.loop.print, text))
 
 
 def _quoted(path: object) -> str:

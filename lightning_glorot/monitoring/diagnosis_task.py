@@ -1,6 +1,5 @@
 """The statistics of one training step, and what they mean."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from typing_extensions import override
@@ -8,9 +7,7 @@ from typing_extensions import override
 from lightning_glorot.capture.loss import can_repeat_training_step
 from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin
 from lightning_glorot.diagnosis.evidence import Evidence
-from lightning_glorot.diagnosis.history import History
-from lightning_glorot.diagnosis.silencing import Silencer
-from lightning_glorot.diagnosis.timeline import Timeline
+from lightning_glorot.diagnosis.rules import COLLECTORS
 from lightning_glorot.diagnosis.tracking import Progress, track
 from lightning_glorot.measure.collectors.run import RunCollector
 from lightning_glorot.measure.measurement import MeasurementOptions
@@ -18,6 +15,8 @@ from lightning_glorot.measure.rank_results import LossKind, RankResults
 from lightning_glorot.measure.side_pass import SidePass
 from lightning_glorot.measure.snapshot import Snapshot
 from lightning_glorot.measure.training import RunState, Training
+from lightning_glorot.monitoring.options import Options
+from lightning_glorot.monitoring.results import Results
 from lightning_glorot.monitoring.statistics_task import StatisticsTask
 from lightning_glorot.monitoring.task import RunContext
 
@@ -25,30 +24,31 @@ from lightning_glorot.monitoring.task import RunContext
 class DiagnosisTask(StatisticsTask):
     """
     Args:
-        memory: Gives the history and the timeline. It is asked only at the end, since a
-            validation and this step itself add to them first.
-        may_wait: Whether to leave a step unjudged if it was skipped, not fully seen or a spike.
+        results: They are read only at the end, since a validation and this step add to them first.
+        may_postpone: Whether to leave a step unjudged if it was skipped, not fully seen or a spike.
             The result is then a bare Snapshot.
 
     Attributes:
-        evidence: What the rules were given, on rank 0.
+        evidence: What the rules were given, on the rank that ran them.
     """
 
     def __init__(
         self,
         run: RunContext,
-        options: MeasurementOptions,
+        options: Options,
         state: RunState,
-        memory: Callable[[], tuple[History, Timeline]],
-        silencer: Silencer,
-        may_wait: bool,
+        results: Results,
+        may_postpone: bool,
     ) -> None:
         loop = run.loop
         training = Training(
             loop.optimizers, state, loop.planned_steps, loop.loss_scale(), loop.optimizer_source
         )
-        super().__init__(run, options, training)
-        self._memory, self._silencer, self._may_wait = memory, silencer, may_wait
+        measured = MeasurementOptions(
+            margin=options.margin, exact_histograms=options.exact_histograms, collectors=COLLECTORS
+        )
+        super().__init__(run, measured, training)
+        self._results, self._silencer, self._may_postpone = results, options.silencer, may_postpone
         self.evidence: Evidence | None = None
         self._step, self._learning_rate = loop.step, loop.optimizers.learning_rate
 
@@ -59,7 +59,7 @@ class DiagnosisTask(StatisticsTask):
 
     @override
     def assemble(self, shares: list[RankResults]) -> Progress | Snapshot:
-        loop, (history, timeline) = self.run.loop, self._memory()
+        loop, history, timeline = self.run.loop, self._results.history, self._results.timeline
         snapshot = replace(super().assemble(shares), step=self._step)
         evidence = Evidence.of(snapshot, shares)
         run = replace(evidence.run, rows=timeline.rows)
@@ -80,7 +80,7 @@ class DiagnosisTask(StatisticsTask):
         is_incomplete = was_skipped or any(note.is_temporary for note in snapshot.not_measured)
         is_incomplete |= timeline.is_in_new_spike() and evidence.loss.is_finite
         is_urgent = evidence.run.non_finite is not None and not loop.may_skip_steps
-        if self._may_wait and is_incomplete and not is_urgent:
+        if self._may_postpone and is_incomplete and not is_urgent:
             return snapshot
         if loss_kind is LossKind.CONSTANT and history.measurements:
             evidence = replace(evidence, without_gradient=[])  # Other steps have had gradients.

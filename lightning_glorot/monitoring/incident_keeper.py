@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.ranks import combine
 from lightning_glorot.capture.non_finite_tracer import is_finite
 from lightning_glorot.diagnosis.findings import Finding
 from lightning_glorot.diagnosis.timeline import Timeline
 from lightning_glorot.measure.record.rows import between
-from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.loop import Loop
 from lightning_glorot.writers.incident import (
     MOST_BYTES,
     Incident,
@@ -36,8 +35,8 @@ class _Batch:
 
 
 class IncidentKeeper:
-    def __init__(self, loop: TrainingLoop, folder: Path) -> None:
-        self._loop, self._folder = loop, folder
+    def __init__(self, loop: Loop, folder: Path, combine: Callable[..., Any]) -> None:
+        self._loop, self._folder, self._combine = loop, folder, combine
         self._batches: deque[_Batch] = deque()
         self._bytes = self._written = 0
         self._weights: tuple[int, Any] | None = None
@@ -51,16 +50,14 @@ class IncidentKeeper:
             or self._batches[0].step < step - _STEPS_KEPT
         ):
             self._bytes -= self._batches.popleft().size
-        with torch_internals.unobserved():
-            self._batches.append(
-                _Batch(step, self._loop.position.batch_idx, plain_copy(batch), size)
-            )
+        with torch_internals.without_function_modes():
+            self._batches.append(_Batch(step, self._loop.position[1], plain_copy(batch), size))
         self._bytes += size
 
     def on_loss(self) -> None:
         """A plain loop says only now which batch that was."""
         if self._batches:
-            self._batches[-1].batch_idx = self._loop.position.batch_idx
+            self._batches[-1].batch_idx = self._loop.position[1]
 
     def keep_weights(self) -> None:
         """The coming update is about to spoil them."""
@@ -84,7 +81,9 @@ class IncidentKeeper:
         named = [b for b in of_step if b.batch_idx == finding.values.get("batch_idx", -1)]
         values = [batch.values for batch in named or of_step]  # Without an index, all of the step.
         own = values if len(values) > 1 else next(iter(values), None)
-        return combine(own, lambda shares: next((s for s in shares if s is not None), None))
+        return self._combine(
+            "batch", own, lambda shares: next((s for s in shares if s is not None), None)
+        )
 
     def _write(self, finding: Finding, batch: Any, timeline: Timeline) -> Path:
         onset, room = finding.step or 0, _MOST_BYTES_OF_TENSORS - size_of(batch)
@@ -106,7 +105,7 @@ class IncidentKeeper:
         model = self._loop.model
         if torch_internals.has_sharded_weights(model):  # One rank alone cannot gather them.
             return "they are sharded"
-        with torch_internals.unobserved():
+        with torch_internals.without_function_modes():
             state = model.state_dict()
             if size_of(state) > room:
                 return f"the file is limited to {MOST_BYTES >> 30} GiB"

@@ -1,108 +1,101 @@
-"""What the core needs to know about a training loop. Each adapter implements this."""
+"""What the core needs to know about a training loop."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_glorot._utils import lightning_internals, torch_internals
+from lightning_glorot._utils.rank_exchange import is_alone
 from lightning_glorot._utils.terminal import show
-from lightning_glorot.measure.not_measured import NotMeasured
-from lightning_glorot.measure.optimizers import OptimizerView
-from lightning_glorot.measure.record.recorder import BatchPosition
+from lightning_glorot.capture.wrappers import unwrap
+from lightning_glorot.measure.optimizers import OptimizerView, as_list, wrappers_of
 from lightning_glorot.measure.side_pass import copy_for
 from lightning_glorot.writers.writer import Writer
 
 
-class TrainingLoop(ABC):
-    """The defaults describe a plain loop.
+class Loop:
+    """A plain loop: a model and its optimizers. A trainer's front end adds what only it knows.
 
     Attributes:
-        model: The user's module, without wrappers such as DDP.
+        wrapper: The model as it was given, with any wrappers such as DDP. ``model`` has none.
+        step: The number of the step that is running, which is the x axis of the logs.
+        position: The epoch and the index of the current batch. What is not known is -1.
+        has_events: Whether the front end reports each batch, loss and update itself.
+        ends_steps: Whether it reports the end of each step.
+        has_one_update: Whether each step is one loss and one optimizer, unlike a GAN's.
         can_repeat_step: Whether the model has a ``training_step`` that only computes a loss.
-        has_one_backward: Whether every rank makes just one backward pass for each batch.
-        shows_every_loss: Whether ``on_loss`` comes at every step, and not only at measured ones.
-        shows_end_of_backward: Whether ``after_backward`` comes right after each backward pass.
-        flattens_parameters: Whether the weights are kept in flat buffers, as under FSDP1.
+        flattens_parameters: Whether FSDP1 or DeepSpeed keeps the weights in flat buffers.
+        loss_divisor: What the loop divides each loss by, for accumulation, before we see it.
         optimizer_source: Where the user's code makes the optimizers, if the loop knows that.
         planned_steps: The length of the run, likewise.
-        position: Where the current batch stands in the data.
     """
 
-    model: nn.Module
-    rank: int
-    world_size: int
-    can_repeat_step = False
-    has_one_backward = True
-    shows_every_loss = True
-    shows_end_of_backward = False
-    flattens_parameters = False
+    step, position, loss_divisor = 0, (-1, -1), 1
+    has_events = ends_steps = can_repeat_step = should_stop = False
     optimizer_source: str | None = None
     planned_steps: int | None = None
-    position = BatchPosition()
+    default_probe_batch: Callable[[], Any] | None = None
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    @property
-    @abstractmethod
-    def step(self) -> int:
-        """The number of the step that is running, which is the x axis of the logs."""
-
-    @property
-    @abstractmethod
-    def optimizers(self) -> OptimizerView: ...
-
-    @property
-    @abstractmethod
-    def scaler(self) -> Any:
-        """The loop's GradScaler, or ``None``."""
-
-    @property
-    @abstractmethod
-    def loss_divisor(self) -> int:
-        """What the loop has divided the loss by, for accumulation, before it showed it to us."""
-
-    @property
-    @abstractmethod
-    def is_loss_scaled(self) -> bool:
-        """Whether it has also multiplied it by the loss scale."""
-
-    @abstractmethod
-    def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
-        """The loss scale that is still in the gradients, just before this optimizer's step."""
-
-    @abstractmethod
-    def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
-        """The arguments are those of ``Writer``."""
-
-    def print(self, text: str) -> None:
-        """Show a finding to the user. Only rank 0 is asked to."""
-        show(text)
-
-    def note(self, text: str) -> None:
-        """Likewise, for what matters less."""
-        show(text)
-
-    @abstractmethod
-    def stop(self) -> None:
-        """Ask the loop to end after this step. All ranks are asked together."""
+    def __init__(
+        self, model: nn.Module, optimizer: Any, scaler: Any = None, folder: str | None = None
+    ) -> None:
+        self.wrapper, self.model, self._folder = model, unwrap(model), folder
+        self.optimizers = OptimizerView.unwrapped(optimizer)
+        layers = [layer for item in as_list(optimizer) for layer in wrappers_of(item)]
+        scalers = [scaler, *map(lightning_internals.scaler_behind, layers)]
+        self.scaler = next((s for s in scalers if s is not None and s.is_enabled()), None)
+        self.has_one_update = len(self.optimizers.optimizers) == 1
+        self.flattens_parameters = self.optimizers.is_deepspeed or any(
+            map(torch_internals.is_flattened, self.model.parameters())
+        )
+        self.rank, self.world_size = (
+            (0, 1) if is_alone() else (dist.get_rank(), dist.get_world_size())
+        )
 
     @property
     def device(self) -> torch.device:
-        return next(
-            (parameter.device for parameter in self.model.parameters()), torch.device("cpu")
-        )
+        return next((p.device for p in self.model.parameters()), torch.device("cpu"))
+
+    @property
+    def are_ranks_coupled(self) -> bool:
+        """Whether they are known to train one model, and so to wait for one another anyway."""
+        is_wrapped = self.wrapper is not self.model or self.ends_steps
+        return is_wrapped or torch_internals.has_sharded_weights(self.model)
 
     @property
     def may_skip_steps(self) -> bool:
         """Whether a loss scaler skips the updates that are not finite."""
-        return self.scaler is not None
+        return self.scaler is not None or self.optimizers.own_loss_scale is not None
 
-    @property
-    def default_probe_batch(self) -> Callable[[], Any] | None:
-        """What makes a probe batch, if a side pass is allowed and the user has given none."""
-        return None
+    def loss_scale(self) -> Tensor | None:
+        """The GradScaler's factor, on the device: ``get_scale`` would wait for it."""
+        return self.scaler and self.scaler.scale(torch.ones((), device=self.device))
+
+    def gradient_scale(self, optimizer: Optimizer) -> Tensor | None:
+        """The loss scale that is still in the gradients, just before this optimizer's step."""
+        return getattr(optimizer, "grad_scale", None)  # A GradScaler sets this on a fused one.
+
+    def remember_autocast(self) -> None:
+        """Note the autocast setting of the forward pass that is starting, for side passes."""
+        device = self.device.type
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_on else None
+        self.autocast = partial(torch.autocast, device, dtype) if is_on else nullcontext
+
+    def prepare_probe_batch(self, batch: Any) -> Any:
+        """Move and cast a probe batch, as the loop does a training batch."""
+        return copy_for(self.model, batch)
+
+    def logs_this_step(self) -> bool:
+        """Whether the user has asked for logs at this step, and so expects the ranks to meet."""
+        return False
 
     def settings(self) -> dict[str, Any]:
         """What a report compares between runs."""
@@ -110,31 +103,19 @@ class TrainingLoop(ABC):
         found = {"model": type(self.model).__name__, "parameters": f"{count:,}"}
         return found | {"ranks": str(self.world_size)} | self.optimizers.description
 
-    def is_step_complete(self) -> bool:
-        """At the end of a batch: whether it was the last of its step."""
-        return True
+    def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
+        """The arguments are those of ``Writer``."""
+        folders = [] if self._folder is None else [self._folder]
+        return Writer(folders, [], show, start, run_id, self.settings())
 
-    def logs_this_step(self) -> bool:
-        """Whether the user has asked for logs at this step, and so expects the ranks to meet."""
-        return False
+    def print(self, text: str) -> None:
+        """Show a finding to the user."""
+        show(text)
 
-    def loss_factor(self) -> float | Tensor:
-        """What undoes that dividing and scaling."""
-        scale = self.loss_scale() if self.is_loss_scaled else None
-        return self.loss_divisor if scale is None else self.loss_divisor / scale
+    def note(self, text: str) -> None:
+        """Likewise, for what matters less."""
+        show(text)
 
-    def loss_scale(self) -> Tensor | None:
-        """The GradScaler's factor, on the device: ``get_scale`` would wait for it."""
-        return self.scaler and self.scaler.scale(torch.ones((), device=self.device))
-
-    def prepare_probe_batch(self, batch: Any) -> Any:
-        """Move and cast a probe batch, as the loop does a training batch."""
-        return copy_for(self.model, batch)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        """The context in which the loop runs its forward pass."""
-        return nullcontext()
-
-    def not_measured(self) -> list[NotMeasured]:
-        """What the loop keeps us from seeing at this step."""
-        return []
+    def stop(self) -> None:
+        """Ask the loop to end after this step. All ranks are asked together."""
+        self.should_stop = True

@@ -37,7 +37,7 @@ class SideTask(Task):
     @override
     def begin(self, batch: Any) -> None:
         self._snapshot = _not_measured(f"{self.subject}: {_NO_SIDE_PASS}")
-        with fail_together():
+        with fail_together(self.run.ranks, self.run.loop.step):
             if side := self.run.batches.side_pass(self.run.loop, batch):
                 self._snapshot = self.measure(side)
 

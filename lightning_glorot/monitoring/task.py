@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.rank_exchange import RankExchange
 from lightning_glorot.capture.selection import Selection
+from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.monitoring.batch_source import BatchSource
-from lightning_glorot.monitoring.loop import TrainingLoop
+from lightning_glorot.monitoring.loop import Loop
 
 
 @dataclass(frozen=True)
@@ -20,42 +22,39 @@ class RunContext:
 
     Attributes:
         compiled_callers: The modules that have been seen to call a compiled function.
-        graphs_at_start: How many graphs torch.compile had made before the run.
+        unused_sites: See ``Passes``.
     """
 
-    loop: TrainingLoop
+    loop: Loop
     batches: BatchSource
     selection: Selection | None
+    ranks: RankExchange
     compiled_callers: set[nn.Module] = field(default_factory=set)
-    graphs_at_start: int = field(default_factory=torch_internals.graphs_compiled)
+    unused_sites: set[int] = field(default_factory=set)
+    _graphs_at_start: int = field(default_factory=torch_internals.graphs_compiled)
 
-    @property
-    def has_compiled(self) -> bool:
-        """Whether torch.compile has made a graph during the run."""
-        return torch_internals.graphs_compiled() > self.graphs_at_start
-
-    @property
-    def may_hook_often(self) -> bool:
-        """Hooks that come and go would make torch compile its graphs again."""
-        return not (self._has_compiled_modules or self.has_compiled)
+    def is_eager(self) -> bool:
+        """If not, hooks that come and go at every step would make torch compile graphs again."""
+        has_compiled = torch_internals.graphs_compiled() > self._graphs_at_start
+        return not (has_compiled or self._has_compiled_modules)
 
     @cached_property
     def _has_compiled_modules(self) -> bool:
-        return torch_internals.is_compiled(self.loop.model)
+        return torch_internals.is_compiled(self.loop.wrapper)
 
 
 class Task(ABC):
     """One measurement in progress. It begins before a batch and ends after an optimizer step."""
 
     def __init__(self, run: RunContext) -> None:
-        self.run = run
+        self.run, self.notes = run, list[NotMeasured]()
 
     @abstractmethod
     def begin(self, batch: Any) -> None:
         """The first batch of the step is about to run. It is ``None`` if the loop cannot say."""
 
-    def on_loss(self, loss: Tensor) -> None:
-        """The loop is about to back-propagate this loss."""
+    def on_loss(self, loss: Tensor, factor: float | Tensor) -> None:
+        """It is about to be back-propagated. ``factor`` undoes any scaling and dividing."""
 
     def after_backward(self) -> None:
         """A backward pass has ended."""
@@ -65,9 +64,6 @@ class Task(ABC):
 
     def detach_hooks(self) -> None:
         """Stop following forward passes. It may be called more than once."""
-
-    def forget_layers_since_update(self) -> None:
-        """The layers that ran after the last optimizer step belong to the next step."""
 
     @abstractmethod
     def end(self) -> Any:

@@ -79,6 +79,8 @@ class SummaryBatch:
             self._implicit_zeros.append((key, tensor.numel() - size))
         if not size:
             return
+        if isinstance(factor, Tensor):  # The loss may lie on another device than this layer.
+            factor = factor.to(values.device, non_blocking=not values.is_cpu)
         if not _may_wait(values):
             self._reduce([key], _as_row(values), factor, options)
             return

@@ -16,7 +16,7 @@ from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import InputError, whole_number
 from lightning_glorot._utils.lightning_internals import is_instance_of
 from lightning_glorot._utils.random_state import forked_generators
-from lightning_glorot._utils.ranks import is_alone
+from lightning_glorot._utils.rank_exchange import is_alone
 from lightning_glorot.capture.isolation import check_not_lazy, silence_logs
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.wrappers import unwrap

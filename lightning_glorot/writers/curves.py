@@ -1,26 +1,37 @@
 """The curves of the per-step record."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 _COLUMNS = ("loss", "learning_rate", "gradient_norm")
+_STEPS_BETWEEN_POINTS = 50  # This is also the default of Lightning's log_every_n_steps.
 
 
 class Curves:
-    """Each has its value at the logged step, and its largest since the logged step before."""
+    """Each has its value at the logged step, and its largest since the logged step before.
 
-    def __init__(self, is_logged: Callable[[int], bool]) -> None:
-        self._is_logged = is_logged
+    Args:
+        interval: The user's ``every_n_steps``.
+        next_measured: Gives the first measured step from a step on.
+    """
+
+    def __init__(self, interval: int | None, next_measured: Callable[[int], int]) -> None:
+        self._interval, self._next_measured = interval or _STEPS_BETWEEN_POINTS, next_measured
         self._largest: dict[str, float] = {}
 
-    def points(self, rows: np.ndarray) -> Iterator[tuple[int, dict[str, float]]]:
+    def points(self, rows: np.ndarray) -> list[tuple[int, dict[str, float]]]:
         """For each logged step among these new rows, the values by tag."""
-        for step, *values in rows[["step", *_COLUMNS]].tolist():
-            known = {n: v for n, v in zip(_COLUMNS, values, strict=True) if math.isfinite(v)}
-            self._largest |= {n: max(v, self._largest.get(n, v)) for n, v in known.items()}
-            if self._is_logged(step):
-                largest, self._largest = self._largest, {}
-                tags = {f"run/{name}": value for name, value in known.items()}
-                yield step, tags | {f"run/{name}_max": value for name, value in largest.items()}
+        points, measured = [], -1
+        for step, *values in zip(*[rows[n].tolist() for n in ("step", *_COLUMNS)], strict=True):
+            tags = {"run/loss": math.nan} if math.isinf(values[0]) else {}
+            for name, value in zip(_COLUMNS, values, strict=True):
+                if math.isfinite(value):
+                    tags[f"run/{name}"], largest = value, f"run/{name}_max"
+                    self._largest[largest] = max(value, self._largest.get(largest, value))
+            measured = measured if measured >= step else self._next_measured(step)
+            if step % self._interval == 0 or step == measured:
+                points.append((step, tags | self._largest))
+                self._largest = {}
+        return points

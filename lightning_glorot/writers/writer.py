@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_glorot._utils.errors import describe
-from lightning_glorot._utils.random_state import forked_generators
+from lightning_glorot._utils.errors import contain, describe
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.measure.snapshot import Snapshot, caveats
 from lightning_glorot.writers.events import EventFile
@@ -45,7 +44,7 @@ class Writer:
         self._event_files = list(map(EventFile, folders))
         self._run_files = [RunFile(folder, start, settings, run_id) for folder in folders[:1]]
         self._trackers, self._show = list(map(tracker_for, loggers)), show
-        self._tags = Tags()
+        self._tags, self._monitors = Tags(), 1
         self._shown_notes: set[str] = set()
         self._first: dict[str, Snapshot] = {}
         self._written_at: dict[str, int] = {}
@@ -109,9 +108,16 @@ class Writer:
             page = cache(partial(make_page, folder))
             self._write_trackers(lambda tracker: tracker.add_report(page))
 
+    def shared(self) -> "Writer":
+        """For one more monitor. The last to close it closes the files."""
+        self._monitors += 1
+        return self
+
     def close(self) -> None:
-        self._write_run_file(RunFile.close)
-        self._write_events(EventFile.close)
+        self._monitors -= 1
+        if not self._monitors:
+            self._write_run_file(RunFile.close)
+            self._write_events(EventFile.close)
 
     def _write_run_file(self, add: Callable[[RunFile], None]) -> None:
         for file in self._run_files:
@@ -124,8 +130,7 @@ class Writer:
     def _write_trackers(self, add: Callable[[Tracker], None]) -> None:
         for tracker in self._trackers:
             if tracker not in self._failed:
-                with forked_generators():  # Some loggers draw random ids.
-                    self._attempt(add, tracker, type(tracker.logger).__name__)
+                self._attempt(add, tracker, type(tracker.logger).__name__)
 
     def _picture(self, source: str, snapshot: Snapshot, step: int) -> dict[str, Any]:
         """A picture costs as much as all the rest, so after the first steps it is drawn rarely."""
@@ -156,6 +161,7 @@ class Writer:
         try:
             add(output)
         except Exception as error:
+            contain(error)
             if output not in self._failed:
                 self._failed.add(output)
                 self._failures.append((name, error))

@@ -8,6 +8,7 @@ import math
 import pickle
 import re
 import sys
+from collections import defaultdict
 from itertools import pairwise
 
 import pytest
@@ -33,7 +34,8 @@ from tests.helpers import (
     python,
     read_events,
 )
-from tests.monitoring.test_bit_identity import Manual
+from tests.monitoring.test_bit_identity import Manual, scaler
+from tests.observe.plain import recorded
 
 HISTOGRAMS = {"activations", "backprop_gradients", "weight_gradients", "weights"}
 SCALARS = {
@@ -408,3 +410,21 @@ def test_memory_is_flat_over_1000_measurements():
 def test_bad_arguments_are_refused_at_once(options):
     with pytest.raises(ValueError, match=f"Expected {next(iter(options))}"):
         lg.GlorotMonitor(**options)
+
+
+@pytest.mark.parametrize("plugins", [list, lambda: [scaler("cpu")]], ids=["plain", "scaled"])
+def test_the_recorded_loss_and_steps_are_the_trainers_own(plugins):
+    """Under accumulation, with a short last step in each epoch."""
+
+    class Keeping(Task):
+        def training_step(self, batch, batch_idx):
+            losses[self.global_step].append((loss := self.loss(batch)).item())
+            return loss
+
+    losses, logger = defaultdict(list), TensorBoardLogger("logs")
+    batches = DataLoader([zoo.labelled(8) for _ in range(5)], None)
+    options = {"accumulate_grad_batches": 3, "max_epochs": 2, "max_steps": -1, "plugins": plugins()}
+    trainer = make_trainer(lg.GlorotMonitor(strict=True), logger=logger, **options)
+    trainer.fit(Keeping(zoo.mlp()[0]), batches)
+    assert recorded() == pytest.approx([sum(own) / len(own) for own in losses.values()], rel=1e-5)
+    assert len(losses) == trainer.global_step == 4

@@ -1,9 +1,12 @@
 """A compiled model has its layers measured, while the user's step runs once for each batch."""
 
 import itertools
+from random import uniform
 
+import numpy as np
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -128,11 +131,59 @@ def test_blocks_that_share_an_attention_cache():
     assert monitor.snapshot.not_measured == (NOT_PROBED,)
 
 
-def test_a_module_that_holds_an_iterator_is_not_replayed():
-    net, batch = zoo.mlp()
-    net.scales = itertools.count()
-    fit(Counted(in_place(net)), batch, monitor := lg.GlorotMonitor(strict=True))
-    assert "holds an iterator" in monitor.snapshot.not_measured[0]
+class Stateful(nn.Module):
+    """Each call changes its attribute, its class, a global and an iterator, and draws numbers."""
+
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.head = nn.Linear(8, 8), nn.Linear(8, 3)
+        self.points, self.numbers = torch.quasirandom.SobolEngine(8, seed=0), itertools.count()
+
+    def forward(self, x):
+        type(self).calls += 1
+        CALLS.append(next(self.numbers))
+        x = x + self.points.draw(len(x)) + torch.randn_like(x) + torch.randint(2, x.shape)
+        return self.head(F.dropout(self.linear(x).tanh()))
+
+
+class Derived(Stateful):
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_a_replay_changes_nothing_that_the_users_code_can_reach():
+    def trained(*monitors):
+        seed_everything(0, verbose=False)
+        CALLS.clear()
+        Derived.calls, batch = 0, zoo.mlp()[1]
+        result = fit(Task(torch.compile(Derived(), backend="eager")), batch, *monitors, max_steps=3)
+        return result, list(CALLS), Derived.calls
+
+    alone, monitor = trained(), lg.GlorotMonitor(strict=True)
+    assert trained(monitor) == alone and alone[1:] == ([0, 1, 2], 3)
+    assert [layer.backprop_std > 0 for layer in monitor.snapshot.layers.values()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("scale", "cause"),
+    [
+        (lambda m: np.random.rand(), "generator of Python or NumPy"),
+        (lambda m: uniform(1, 2), "generator of Python or NumPy"),
+        (lambda m: next(m.stream), "neither copied nor rewound"),
+    ],
+)
+def test_a_module_that_cannot_be_replayed_harmlessly_is_not(scale, cause):
+    def trained(*monitors):
+        seed_everything(0, verbose=False)
+        body, batch = zoo.mlp()
+        net = zoo.Forward(lambda m, x: m.body(x) * scale(m), body=body)
+        net.stream = (1 + n / 10 for n in range(9))
+        return fit(Task(torch.compile(net, backend="eager")), batch, *monitors, max_steps=2)
+
+    assert trained(monitor := lg.GlorotMonitor(strict=True)) == trained()
+    assert cause in monitor.snapshot.not_measured[0]
 
 
 def test_a_replay_that_fails_costs_only_its_own_layers():

@@ -5,6 +5,7 @@ import gc
 import random
 import weakref
 from collections import Counter
+from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
@@ -150,6 +151,10 @@ def test_layers_are_found_alone_and_once(name, expected):
     assert all(layer.backprop_std > 0 for layer in layers.values())
 
 
+# transformers 4 makes the second sum in a module of its own.
+_SUMS_IN_A_VIT_BLOCK = 2 if metadata.version("transformers").startswith("4.") else 1
+
+
 @pytest.mark.parametrize(
     ("build", "kinds"),
     [
@@ -158,7 +163,7 @@ def test_layers_are_found_alone_and_once(name, expected):
             lambda: zoo.gpt2(attn_implementation="eager"),
             ["attention", "activation", "residual"] * 2,
         ),
-        (zoo.vit, ["attention", "gelu", "residual"] * 2),
+        (zoo.vit, ["attention", "gelu", *["residual"] * _SUMS_IN_A_VIT_BLOCK] * 2),
         (zoo.hf_resnet, ["relu"] + ["relu", "relu", "relu", "residual"] * 3),
     ],
 )

@@ -37,6 +37,10 @@ def test_a_nan_between_two_checks_has_its_step_and_recommends_tracing(simulated)
     assert "trace_non_finite=True" in finding["remedy"]
 
 
+def test_two_devices_a_default_device_and_a_learning_rate_on_the_device(simulated):
+    assert simulated["placements"] == [True, 0.25, 0.25, 0.25]
+
+
 def test_nothing_needs_what_apples_mps_lacks(simulated):
     assert simulated["float64"] == simulated["qr"] == []
 

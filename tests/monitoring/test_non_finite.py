@@ -109,10 +109,33 @@ def test_the_operation_and_its_line_are_named(loop, traces, loss, operation, whe
 
 def test_the_batch_runs_again_with_the_same_random_numbers():
     def loss(output, x, is_bad):
-        return output.square().mean() + (0.25 - torch.rand(())).neg().sqrt()
+        return output.square().mean() * (0.25 - torch.rand(())).neg().sqrt()
 
     (finding,) = in_lightning(Fragile(loss), batches(), stop_on_error=True).findings
     assert "sqrt" in finding.message
+
+
+def test_a_nan_loss_whose_gradients_are_finite_does_not_run_the_batch_again():
+    def loss(output, x, is_bad):
+        calls.append(None)
+        return output.square().mean() + (1 - is_bad).log() * 0
+
+    calls = []
+    findings = in_lightning(Fragile(loss), batches(), stop_on_error=True).findings
+    assert len(calls) == 15 and [finding.severity for finding in findings] == ["info"]
+
+
+def test_a_nan_gradient_is_traced_in_a_loop_that_clips():
+    model = Fragile(root_of_zero)
+    optimizer = model.configure_optimizers()
+    with lg.watch(model, optimizer, loss_fn=Fragile.training_step, strict=True) as monitor:
+        for batch in batches():
+            monitor.observe(loss := model.training_step(batch), batch)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert ".sqrt(" in line_of(monitor.findings[0])
 
 
 def test_a_step_that_cannot_be_repeated_recommends_the_option():

@@ -165,7 +165,7 @@ def test_a_finding_leaves_the_users_checkpoint_loadable():
     trainer = fit(Overflowing(net), batch, monitor, max_steps=90, plugins=[scaler("cpu")])
     assert "precision" in [finding.rule for finding in monitor.findings]
     # Whatever a rule may come to remember.
-    monitor._core.history.series["x"] = [[np.int64(1), np.float32(2), torch.tensor(3.0)]]
+    monitor._results.history.series["x"] = [[np.int64(1), np.float32(2), torch.tensor(3.0)]]
     trainer.save_checkpoint("last.ckpt")
     state = torch.load("last.ckpt", weights_only=True)["callbacks"][monitor.state_key]
     assert state["series"]["x"] == [[1, 2, 3]]

@@ -222,12 +222,12 @@ def test_an_exception_in_the_loop_passes_through_and_leaves_no_hook():
     assert pickle.loads(pickle.dumps(optimizer)).defaults == optimizer.defaults
 
 
-def test_without_observe_there_is_a_warning_and_still_a_measurement():
+def test_without_observe_nothing_is_missing():
     model, batch = zoo.mlp()
     optimizer = sgd(model)
-    with pytest.warns(RuntimeWarning, match="observe"), lg.watch(model, optimizer) as monitor:
+    with lg.watch(model, optimizer, strict=True) as monitor:
         step(model, optimizer, batch)
-    assert "observe" in " ".join(monitor.snapshot.not_measured)
+    assert not monitor.snapshot.not_measured and len(monitor.snapshot.layers) == 3
     assert_gradients_are_autograds(monitor.snapshot, model)
 
 

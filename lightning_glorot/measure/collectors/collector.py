@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import is_sharded, plain_arithmetic
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.capture.layer_finder import LayerCall, LayerFinder
@@ -91,5 +92,6 @@ class Collector(ABC, Generic[Result]):
         try:
             with plain_arithmetic(tensors[0].device):
                 keep()
-        except (RuntimeError, TypeError, IndexError):  # One odd call must not cost all the rest.
+        except (RuntimeError, TypeError, IndexError) as error:
+            contain(error)  # One odd call must not cost all the rest.
             self.finder.note(f"the diagnosis's {self.subject} check, on an unusual call")

@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.errors import release_frames
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.source import user_line
 from lightning_glorot._utils.tensors import is_sharded, is_signal
 from lightning_glorot.capture.hooks import Call
@@ -213,7 +213,7 @@ class DependenceCollector(Collector[Dependence]):
                     others = [dim for dim in range(gradient.ndim) if dim != axis]
                     self.keep(("slices", entry, axis), torch.clone, size.amax(others))
         except RuntimeError as error:
-            release_frames(error)
+            contain(error)
             self.finder.note(NOT_PROBED)
 
     def result(self, kept: Kept) -> Dependence:

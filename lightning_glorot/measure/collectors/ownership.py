@@ -13,7 +13,6 @@ from lightning_glorot._utils.source import user_line
 from lightning_glorot._utils.tensors import (
     evenly_spaced,
     graph_leaves,
-    is_sharded,
     leaves_in,
     sampled_values,
 )
@@ -96,7 +95,7 @@ class OwnershipCollector(Collector[Ownership]):
                 self._recreated.add(parameter)
             elif given.ndim > 1 and parameter not in self._first_use:
                 module = self.finder.running_module
-                if any(given is own for own in module.parameters()):
+                if any(given is own or parameter is own for own in module.parameters()):
                     self._first_use[parameter] = module, user_line()
         if call.name in LOSS_FUNCTIONS and len(arguments) > 1 and arguments[1].requires_grad:
             self._teachers |= self._leaves(arguments[1]) - self._leaves(arguments[0])
@@ -105,8 +104,9 @@ class OwnershipCollector(Collector[Ownership]):
         self._reached |= self._leaves(loss)
 
     def finish(self) -> None:
-        # FSDP runs the pass on other tensors than those that the optimizer holds.
-        if any(is_sharded(p) or torch_internals.is_flattened(p) for p in self._named.values()):
+        # FSDP and DeepSpeed run the pass on other tensors than those that the optimizer holds.
+        is_flat = self.training.optimizers.is_deepspeed
+        if is_flat or torch_internals.has_sharded_weights(self.finder.model):
             self._reached.clear()
         held = set(self.training.optimizers.parameters or self._named.values())
         left_out = self._reached - held - self._teachers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.ranks import is_alone
+from lightning_glorot._utils.rank_exchange import is_alone
 from lightning_glorot._utils.tensors import is_sharded, sampled_values
 from lightning_glorot.measure.collectors.collector import Collector
 
@@ -68,7 +68,8 @@ class ReplicaCollector(Collector[Replicas]):
                 for r in ranks
             )
         ]
-        is_shared = bool(first.batch) and all(rank.batch == first.batch for rank in ranks)
+        is_shared = len(ranks) > 1 and bool(first.batch)
+        is_shared &= all(rank.batch == first.batch for rank in ranks)
         return Replicas(first.weights, first.batch, len(ranks), differing, is_shared)
 
     def _is_tensor_parallel(self) -> bool:

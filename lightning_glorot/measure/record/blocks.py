@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import evenly_spaced, is_sharded
 from lightning_glorot.measure.optimizers import OptimizerView
 from lightning_glorot.measure.record.rows import MOST_BLOCKS
@@ -34,9 +35,11 @@ _ON_CPU, _ELSEWHERE = _Budget(16, 6, 2**13), _Budget(256, 0, math.inf)
 
 
 class _Read(NamedTuple):
+    """``stride`` is that of the sample, or 0 where the whole gradient is read."""
+
     parameter: Tensor
     block: int
-    is_sampled: bool
+    stride: int
 
 
 def blocks_of(model: nn.Module) -> dict[str, list[Tensor]]:
@@ -67,6 +70,10 @@ class BlockSample:
     """Each block's largest tensors are read first, and they stand for the rest by their count.
 
     Only the parameters on the model's first device are read.
+
+    Attributes:
+        held_by: For each optimizer, which of the gradients that are read belong to its update.
+        weights: Views of a few weights of each watched block.
     """
 
     def __init__(self, model: nn.Module, optimizers: OptimizerView) -> None:
@@ -84,22 +91,22 @@ class BlockSample:
         ]
         self._trainable = trainable = [[p for p in block if p.requires_grad] for block in readable]
         self._reads = _choose(trainable, _ON_CPU if self.device.type == "cpu" else _ELSEWHERE)
-        self.is_exact = sum(not read.is_sampled for read in self._reads) == sum(map(len, trainable))
+        self.is_exact = sum(not read.stride for read in self._reads) == sum(map(len, trainable))
         self._has_largest = [r.block for r in self._reads if r.parameter is trainable[r.block][0]]
         self._sizes = np.array([sum(map(_local_size, block)) for block in trainable], float)
         self._membership = np.eye(len(blocks))[[read.block for read in self._reads]]
         self._counts = np.array(
-            [_VALUES_SAMPLED if r.is_sampled else _local_size(r.parameter) for r in self._reads]
+            [_VALUES_SAMPLED if r.stride else _local_size(r.parameter) for r in self._reads]
         )
         self._whole_counts = np.array([_local_size(read.parameter) for read in self._reads])
-        self._held_by: dict[Optimizer, np.ndarray] = {}
+        self.held_by: dict[Optimizer, set[int]] = {}
         for optimizer in optimizers.optimizers:
             held = set(OptimizerView([optimizer]).parameters)
-            self._held_by[optimizer] = np.array([r.parameter in held for r in self._reads], bool)
+            self.held_by[optimizer] = {n for n, r in enumerate(self._reads) if r.parameter in held}
 
         watched = {n: block[0] for n, block in enumerate(readable) if block}
         self._watched = {n: p for n, p in watched.items() if _local_size(p)}
-        self._weights = [_weight_sample(parameter) for parameter in self._watched.values()]
+        self.weights = [_weight_sample(parameter) for parameter in self._watched.values()]
         self._addresses = self._current_addresses()
 
     @property
@@ -108,7 +115,7 @@ class BlockSample:
 
     @property
     def watched_blocks(self) -> list[int]:
-        """The blocks whose weights ``read_weights`` gives."""
+        """The blocks of which ``weights`` has a view."""
         return list(self._watched)
 
     @property
@@ -116,32 +123,25 @@ class BlockSample:
         """Whether a parameter has been given new memory, which our views do not show."""
         return self._addresses != self._current_addresses()
 
-    def held_by(self, optimizer: Optimizer) -> np.ndarray | bool:
-        """Which of the gradients that are read belong to this optimizer's update."""
-        return self._held_by.get(optimizer, False)
-
-    def read_gradients(self) -> tuple[list[int], list[Tensor]]:
+    def read_gradients(self) -> tuple[list[int], Tensor | None]:
         """The positions of the parameters that have a gradient, and the norms of what is read."""
         present, tensors = [], []
-        for position, (parameter, _, is_sampled) in enumerate(self._reads):
+        for position, (parameter, _, stride) in enumerate(self._reads):
             if (gradient := parameter.grad) is None or gradient.is_sparse:
                 continue
             if self.is_sharded and is_sharded(gradient):
                 gradient = torch_internals.local_shard(gradient)
             present.append(position)
-            tensors.append(spread_sample(gradient, _VALUES_SAMPLED) if is_sampled else gradient)
-        return present, torch_internals.norms(tensors) if tensors else []
+            tensors.append(
+                gradient.as_strided((_VALUES_SAMPLED,), (stride,)) if stride else gradient
+            )
+        return present, torch_internals.norms(tensors) if tensors else None
 
-    def read_all_gradients(self) -> tuple[list[int], list[Tensor]]:
-        """The block of each dense gradient, and its true norm."""
+    def read_all_gradients(self) -> tuple[list[int], Tensor]:
+        """The block of each dense gradient, and its true norm. There must be one."""
         found = [(n, p.grad) for n, block in enumerate(self._trainable) for p in block]
         dense = [(n, _local(g)) for n, g in found if g is not None and not g.is_sparse]
-        norms = torch_internals.norms([gradient for _, gradient in dense]) if dense else []
-        return [block for block, _ in dense], norms
-
-    def read_weights(self) -> Tensor | None:
-        """A copy of a few weights of each watched block, ``[blocks × WEIGHTS_IN_A_BLOCK]``."""
-        return torch.cat(self._weights) if self._weights else None
+        return [block for block, _ in dense], torch_internals.norms([g for _, g in dense])
 
     def block_norms(self, norms: np.ndarray) -> np.ndarray:
         """``[steps, blocks]`` from ``[steps, size]``. NaN means that there was no gradient."""
@@ -156,13 +156,16 @@ class BlockSample:
 
         A bias alone is a noisy guide to its block, so such blocks count only where no other does.
         """
-        squares, is_read = np.nan_to_num(blocks**2, posinf=np.inf), ~np.isnan(blocks)
+        squares, is_read = np.fmax(blocks**2, 0), ~np.isnan(blocks)
         good = squares[:, self._has_largest].sum(1)
         is_enough = is_read[:, self._has_largest].any(1) & np.isfinite(squares).all(1)
         return np.where(is_read.any(1), np.where(is_enough, good, squares.sum(1)), np.nan) ** 0.5
 
     def _current_addresses(self) -> list[int]:
-        return [torch_internals.memory_id(_local(p)) for p in self._watched.values()]
+        watched = self._watched.values()
+        return list(
+            map(torch_internals.memory_id, map(_local, watched) if self.is_sharded else watched)
+        )
 
 
 def _choose(blocks: list[list[Tensor]], budget: _Budget) -> list[_Read]:
@@ -173,8 +176,8 @@ def _choose(blocks: list[list[Tensor]], budget: _Budget) -> list[_Read]:
     others = evenly_spaced([n for n in large if n not in needy], budget.sampled)
     sampled = set([*needy, *others][: budget.sampled])
     candidates = [
-        [_Read(block[0], n, True)] * (n in sampled)
-        + [_Read(p, n, False) for p in block if not _is_large(p, budget)]
+        [_Read(block[0], n, _stride(_local_size(block[0]), _VALUES_SAMPLED))] * (n in sampled)
+        + [_Read(p, n, 0) for p in block if not _is_large(p, budget)]
         if block
         else []
         for n, block in enumerate(blocks)
@@ -209,8 +212,9 @@ def _is_readable(parameter: Tensor) -> bool:
         return False
     try:
         if type(values) not in (Tensor, nn.Parameter):
-            torch.cat([_weight_sample(values), torch.stack(torch_internals.norms([values.data]))])
-    except Exception:  # Quantized subclasses implement few operators.
+            torch.cat([_weight_sample(values), torch_internals.norms([values.data])])
+    except Exception as error:  # Quantized subclasses implement few operators.
+        contain(error)
         return False
     return True
 

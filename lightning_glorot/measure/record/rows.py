@@ -28,14 +28,22 @@ ROW = np.dtype(
         ("block_weight_changes", "f4", MOST_BLOCKS),  # ‖Δw‖/‖w‖ since the step before.
     ]
 )
+_BYTES = np.dtype((np.void, ROW.itemsize))
 
 
 def unknown_rows(count: int) -> np.ndarray:
-    return np.repeat(_UNKNOWN, count)
+    return np.frombuffer(bytearray(_UNKNOWN.tobytes() * count), ROW)
+
+
+def joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """``concatenate`` would copy one column after another, which takes ten times as long."""
+    return np.concatenate([earlier.view(_BYTES), later.view(_BYTES)]).view(ROW)
 
 
 def merge_ranks(ranks: Sequence[np.ndarray], is_sharded: bool) -> np.ndarray:
     """One record from those of all ranks. The squares of sharded gradients add up."""
+    if len(ranks) == 1:
+        return ranks[0]
     merged = ranks[0].copy()
     rows = np.stack([rank for rank in ranks if np.array_equal(rank["step"], merged["step"])])
     if len(rows) == 1:

@@ -1,0 +1,122 @@
+"""The one owner of what a monitor attaches, and the one guard around every entry into our code."""
+
+import functools
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+
+from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.errors import contain
+
+Action = TypeVar("Action", bound=Callable[..., Any])
+# The first gets a call's arguments and keywords. If it returns true, the second follows the call,
+# and gets what that has raised, or ``None``.
+Around = tuple[Callable[[Any, Any], Any], Callable[[BaseException | None], Any]]
+
+
+class Attachments(ExitStack):
+    """``close`` removes everything. After a failure or ``close``, no entry does anything.
+
+    Args:
+        on_failure: Gets the first exception of our own code.
+
+    Attributes:
+        saw_capture: Whether an entry was skipped because a CUDA graph was being captured.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.is_live, self.saw_capture = True, False
+        self._on_failure, self._may_capture = on_failure, torch.cuda.is_available()
+
+    def guarded(self, action: Action) -> Action:
+        """The action as the user's program may call it: never compiled, captured or raising."""
+
+        def entry(*args: Any) -> Any:
+            if not self.is_live:
+                return None
+            compiler = torch_internals.set_compiler(None)
+            try:
+                if self._may_capture and torch.cuda.is_current_stream_capturing():
+                    self.saw_capture = True
+                    return None
+                return action(*args)
+            except Exception as error:
+                contain(error)
+                self.is_live = False
+                self._on_failure(error)
+                return None
+            finally:
+                torch_internals.set_compiler(compiler)
+
+        return cast(Action, torch_internals.never_traced(entry))
+
+    def patch(self, owner: Any, name: str, before: Any, after: Any = None) -> None:
+        """Surround a function of a module or a class, where torch offers no hook."""
+        self.callback(patch(owner, name, (self.guarded(before), after and self.guarded(after))))
+
+    def close(self) -> None:
+        self.is_live = False
+        torch_internals.remove_mode()
+        super().close()
+
+
+def patch(owner: Any, name: str, around: Around) -> Callable[[], None]:
+    """Returns what undoes it. All who patch a function share a wrapper, and leave in any order."""
+    with _Patch.lock:
+        shared = _Patch.installed.get((owner, name)) or _Patch(owner, name)
+        shared.listeners += (around,)
+    return functools.partial(shared.remove, around)
+
+
+class _Patch:
+    """Only a thread's outermost call of a function with this name is reported."""
+
+    installed: ClassVar[dict[tuple[Any, str], "_Patch"]] = {}
+    lock = threading.RLock()
+    _running: ClassVar[set[tuple[int, str]]] = set()
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.listeners: tuple[Around, ...] = ()
+        self._owner, self._name, self._own = owner, name, vars(owner).get(name)
+        original, running = getattr(owner, name), self._running
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if (call := (threading.get_ident(), name)) in running:
+                return original(*args, **kwargs)
+            waiting, error = [], None
+            try:
+                running.add(call)
+                for before, after in self.listeners:
+                    if before(args, kwargs):
+                        waiting.append(after)
+                return original(*args, **kwargs)
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                running.discard(call)
+                for after in waiting:
+                    after(error)
+                del error  # Its traceback holds this frame.
+
+        self._wrapper = functools.wraps(original)(torch_internals.never_traced(wrapper))
+        setattr(owner, name, self._wrapper)
+        self.installed[owner, name] = self
+
+    def remove(self, around: Around) -> None:
+        """If someone else has wrapped our wrapper since, it stays, and only passes calls on."""
+        with self.lock:
+            self.listeners = tuple(other for other in self.listeners if other is not around)
+            if self.listeners or self.installed.get((self._owner, self._name)) is not self:
+                return
+            del self.installed[self._owner, self._name]
+            if vars(self._owner).get(self._name) is not self._wrapper:
+                return
+            if self._own is None:  # It was inherited.
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._own)
