@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from types import FunctionType
 from typing import Any, TypeVar
@@ -128,12 +128,19 @@ def live_loss_scale(scaler: Any) -> Tensor | None:
     return scaler and scaler._scale
 
 
-def set_global_module_hooks(before: Any, after: Any) -> None:
-    """Register our one pair of global forward hooks, or remove it if given ``None``.
+def set_global_hooks(before: Any, after: Any, before_compiled: Any) -> None:
+    """Register our one set of global hooks, or remove it if given ``None``.
 
-    torch's public functions use a new key each time. Compiled code is guarded by those keys, so it
-    would be compiled again at every measurement, until it hit the compiler's limit.
+    The first two surround each module's forward. torch's public functions would use a new key each
+    time, and cost more. The third comes before each compiled call, and returns what is to follow.
     """
+    if compiler := sys.modules.get("torch._dynamo.eval_frame"):
+        _CompiledEntry.hook = before_compiled
+        if not _CompiledEntry.original:
+            _CompiledEntry.original = compiler._is_skip_guard_eval_unsafe_stance
+            never_traced(_CompiledEntry.enter)
+        entry = _CompiledEntry.enter if before_compiled else _CompiledEntry.original
+        vars(compiler)["_is_skip_guard_eval_unsafe_stance"] = entry
     registry: Any = torch.nn.modules.module
     for hooks, hook in (
         (registry._global_forward_pre_hooks, before),
@@ -144,6 +151,39 @@ def set_global_module_hooks(before: Any, after: Any) -> None:
             hooks["lightning_glorot"] = hook
         else:
             hooks.pop("lightning_glorot", None)
+
+
+class _CompiledEntry:
+    """Stands in for a function that each compiled call makes first, since torch has no such hook."""
+
+    hook: Any = None
+    original: Any = None
+
+    @staticmethod
+    def enter() -> Any:
+        caller, hook = frame_at(1), _CompiledEntry.hook
+        is_eager = caller.f_globals["_stance"].stance == "force_eager"
+        if hook and not is_eager and "cleanups" in caller.f_locals:
+            compiler = set_compiler(None)  # Older versions have started it by now.
+            caller.f_locals["cleanups"].append(hook())
+            set_compiler(compiler)
+        return _CompiledEntry.original()
+
+
+@contextmanager
+def our_modes_set_aside() -> Iterator[None]:
+    """Those that ``push_mode`` has added. One that is removed meanwhile does not come back."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    ours = [mode for mode in stack if vars(mode).get("is_unwanted") is False]
+    remove_mode(*ours)
+    for mode in ours:
+        vars(mode)["is_unwanted"] = False
+    try:
+        yield
+    finally:
+        for mode in reversed(ours):
+            if not mode.is_unwanted:
+                push_mode(mode)
 
 
 def push_mode(mode: TorchFunctionMode) -> None:
@@ -185,6 +225,14 @@ def alias(tensor: Tensor) -> Tensor:
 def memory_id(tensor: Tensor) -> int:
     """A number that is the same for all dense tensors that share their memory."""
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for many, as under ``vmap`` or ``is_grads_batched``."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
 
 
 def wraps_tensors(tensor: Tensor) -> bool:
@@ -282,6 +330,13 @@ def unscales_by_itself(optimizer: Optimizer) -> bool:
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside what ``torch.compile(module)`` returns, or ``None`` for any other."""
     return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+
+
+def graph_captures() -> list[tuple[Any, str]]:
+    """Where strict export traces a function without calling it. Any global hook would fail that."""
+    module = sys.modules.get("torch._dynamo.functional_export")
+    names = "fullgraph_capture", "get_traced_fn"
+    return [(module, name) for name in names if hasattr(module, name)]
 
 
 def never_traced(function: Function) -> Function:

@@ -39,6 +39,9 @@ class CallListener:
     def after_call(self, call: Call, result: Any) -> None:
         pass
 
+    def on_compiled_call(self) -> None:
+        pass
+
     def alias(self, tensor: Tensor, original: Tensor) -> None:
         pass
 

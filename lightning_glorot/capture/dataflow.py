@@ -1,10 +1,11 @@
 """Where each tensor of a forward pass came from. It needs no autograd, so frozen layers count."""
 
-import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_glorot._utils.tensor_map import TensorMap
 from lightning_glorot._utils.tensors import is_signal, tensors_in
 from lightning_glorot.capture.hooks import Call
 
@@ -40,15 +41,14 @@ _UNKNOWN = Origin()
 class DataflowGraph:
     """Follows tensors from call to call, and keeps none of them alive."""
 
-    def __init__(self) -> None:
-        # By id, since a lookup in torch's WeakIdKeyDictionary takes longer than a small operation.
-        self._origins: dict[int, tuple[weakref.ref[Tensor], Origin]] = {}
+    def __init__(self, buffers: Iterable[Tensor]) -> None:
+        self._origins = TensorMap[Origin](buffers)
 
     def __getitem__(self, tensor: Tensor) -> Origin:
-        return self._find(tensor) or _UNKNOWN
+        return self._origins.get(tensor) or _UNKNOWN
 
     def __setitem__(self, tensor: Tensor, origin: Origin) -> None:
-        self._origins[id(tensor)] = weakref.ref(tensor), origin
+        self._origins[tensor] = origin
 
     def mark(self, tensor: Tensor, **changes: Any) -> None:
         if not isinstance(tensor, nn.Parameter):
@@ -57,7 +57,7 @@ class DataflowGraph:
     def is_from_outside(self, tensor: Tensor) -> bool:
         """Whether this is data that the pass has neither computed nor seen before."""
         is_data = tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
-        return is_data and self._find(tensor) is None
+        return is_data and tensor not in self._origins
 
     def copy(self, tensor: Tensor, original: Tensor) -> None:
         self[tensor] = self[original]
@@ -109,11 +109,6 @@ class DataflowGraph:
         candidates = [a for a in (axis, *range(1, tensor.ndim)) if a >= -tensor.ndim]
         fitting = [a for a in candidates if size in (None, tensor.shape[a])]
         return (fitting or candidates or [0])[0] % tensor.ndim
-
-    def _find(self, tensor: Tensor) -> Origin | None:
-        """An entry may be that of a freed tensor, whose id this one has been given."""
-        entry = self._origins.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else None
 
 
 def _is_gate(origin: Origin) -> bool:

@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -49,6 +49,7 @@ class Listener(Protocol):
     def leave(self, module: nn.Module, output: Any) -> None: ...
     def before_call(self, call: Call) -> None: ...
     def after_call(self, call: Call, result: Any) -> None: ...
+    def on_compiled_call(self) -> None: ...
     def is_opaque(self, module: nn.Module) -> bool: ...
     def alias(self, tensor: Tensor, original: Tensor) -> None: ...
     def note(self, reason: str, module: nn.Module) -> None: ...
@@ -65,12 +66,14 @@ class _ThisThread(threading.local):
     """
     Attributes:
         side_passes: How many side passes and replays are running.
+        set_aside: For each compiled call that is running, the followers that wait for its end.
         originals: During a replay, the user's module by the id of its private copy.
     """
 
     def __init__(self) -> None:
         self.attached: list[Hooks] = []
         self.side_passes = 0
+        self.set_aside: list[list[Follower]] = []
         self.originals: Mapping[int, nn.Module] = {}
 
 
@@ -93,9 +96,10 @@ class Hooks(TorchFunctionMode):
         self._inside: tuple[nn.Module, ...] = ()  # The opaque module that is running, if any.
         self._paused = self._sees_functions = False
         self._deferred: list[Callable[[], bool]] = []
-        self._graphs = torch_internals.graphs_compiled()
 
     def attach(self) -> None:
+        if this_thread.set_aside and not this_thread.side_passes:
+            return  # A compiled function has come this far, and will go on.
         ignore_warning_about_global_hooks()
         this_thread.attached.append(self)
         follow_modules(self)
@@ -136,25 +140,16 @@ class Hooks(TorchFunctionMode):
     @contextmanager
     def suspended() -> Iterator[None]:
         """Take all hooks away, so that compiled code runs just as it does without us."""
-        own, followers = list(this_thread.attached), _followers.get(threading.get_ident(), ())
-        on_stack = [hooks for hooks in own if torch_internals.remove_mode(hooks)]
+        followers = list(_followers.get(threading.get_ident(), ()))
         for follower in followers:
             unfollow_modules(follower)
-        graphs = torch_internals.graphs_compiled()
+        this_thread.set_aside.append(followers)
         try:
-            yield
+            with torch_internals.our_modes_set_aside():
+                yield
         finally:
-            for follower in followers:
+            for follower in this_thread.set_aside.pop():
                 follow_modules(follower)
-            for hooks in own:
-                hooks._graphs += torch_internals.graphs_compiled() - graphs
-            for hooks in on_stack:
-                torch_internals.push_mode(hooks)
-
-    def saw_compilation(self) -> bool:
-        """Whether torch.compile has traced through these hooks since the last call."""
-        before, self._graphs = self._graphs, torch_internals.graphs_compiled()
-        return self._graphs > before
 
     @staticmethod
     @contextmanager
@@ -201,9 +196,11 @@ class Hooks(TorchFunctionMode):
 
         def deliver(gradient: Tensor | None, prepare: Callable[[Tensor], Tensor]) -> None:
             nonlocal waiting
+            if torch.compiler.is_compiling():  # Compiled autograd traces each hook.
+                return
             if waiting and gradient is not None and not (self._paused or self.fault):
-                waiting = False
-                self._guarded(lambda: receive(prepare(gradient.detach())))
+                if not (waiting := torch_internals.is_batched(gradient)):
+                    self._guarded(lambda: receive(prepare(gradient.detach())))
 
         if not tensor.requires_grad:
             return
@@ -220,6 +217,25 @@ class Hooks(TorchFunctionMode):
             lambda leaf: self._guarded(partial(receive, leaf))
         )
         self._tensor_handles.append(handle)
+
+    def on_node_backward(self, tensor: Tensor, receive: Callable[[Any, Any], None]) -> None:
+        """Pass on the gradients that each new node behind a tensor makes, and those that it gets.
+
+        The hooks die with the graph.
+        """
+
+        def deliver(made: Any, given: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._guarded(partial(receive, made, given))
+
+        waiting, key = [tensor.grad_fn], ("lightning_glorot", id(self))
+        while waiting:
+            node: Any = waiting.pop()
+            if node is None or hasattr(node, "variable") or key in node.metadata:
+                continue
+            node.metadata[key] = True
+            node.register_hook(deliver)
+            waiting += [parent for parent, _ in node.next_functions]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -276,14 +292,18 @@ _lock = threading.RLock()
 
 
 def follow_modules(follower: Follower) -> None:
-    """Report each module that this thread calls."""
+    """Report each module that this thread calls, outside compiled code."""
+    if this_thread.set_aside and not this_thread.side_passes:
+        return this_thread.set_aside[0].append(follower)
     with _lock:
         if follower not in (others := _followers.get(thread := threading.get_ident(), ())):
             _followers[thread] = (*others, follower)
-        torch_internals.set_global_module_hooks(_before_module, _after_module)
+        torch_internals.set_global_hooks(_before_module, _after_module, step_aside)
 
 
 def unfollow_modules(follower: Follower) -> None:
+    for waiting in this_thread.set_aside:
+        waiting[:] = [other for other in waiting if other is not follower]
     with _lock:
         for thread, followers in list(_followers.items()):
             if followers == (follower,):
@@ -291,7 +311,7 @@ def unfollow_modules(follower: Follower) -> None:
             elif follower in followers:
                 _followers[thread] = tuple(other for other in followers if other is not follower)
         if not _followers:
-            torch_internals.set_global_module_hooks(None, None)
+            torch_internals.set_global_hooks(None, None, None)
 
 
 def _before_module(module: nn.Module, args: Sequence[Any]) -> None:
@@ -312,19 +332,18 @@ def _after_module(module: nn.Module, args: Sequence[Any], output: Any) -> None:
             follower.leave(this_thread.originals.get(id(module), module), output)
 
 
-def on_node_backward(tensor: Tensor, owner: object, receive: Callable[[Any, Any], None]) -> None:
-    """Pass on the gradients that each new node behind a tensor makes, and those that it is given.
+def step_aside() -> Callable[[], None]:
+    """Before compiled code. Returns what ends it. A graph is valid only with the hooks that it saw.
 
-    A node is new until a call with the same owner has met it. The hooks die with the graph.
+    Ours come and go, so torch would compile it again, perhaps until it reached its limit.
     """
-    waiting, key = [tensor.grad_fn], ("lightning_glorot", id(owner))
-    while waiting:
-        node: Any = waiting.pop()
-        if node is None or hasattr(node, "variable") or key in node.metadata:
-            continue
-        node.metadata[key] = True
-        node.register_hook(receive)
-        waiting += [parent for parent, _ in node.next_functions]
+    with ExitStack() as stack:
+        if not this_thread.side_passes:
+            for hooks in this_thread.attached if not this_thread.set_aside else ():
+                if not hooks._inside and (listener := hooks._listening()):
+                    hooks._guarded(listener.on_compiled_call)
+            stack.enter_context(Hooks.suspended())
+        return stack.pop_all().close
 
 
 def own_saved_tensors() -> AbstractContextManager[Any]:
@@ -364,7 +383,7 @@ def _detach_all() -> None:
     for hooks in list(this_thread.attached):
         hooks.detach()
     _followers.clear()
-    torch_internals.set_global_module_hooks(None, None)
+    torch_internals.set_global_hooks(None, None, None)
 
 
 if hasattr(os, "register_at_fork"):

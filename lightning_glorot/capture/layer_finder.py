@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_glorot._utils.activations import FUNCTIONS, asymptotes, is_torch_activation
+from lightning_glorot._utils.tensor_map import TensorMap
 from lightning_glorot._utils.tensors import (
     batch_size,
     first_signal,
@@ -18,6 +18,7 @@ from lightning_glorot._utils.tensors import (
     map_tensors,
     tensors_in,
 )
+from lightning_glorot.capture.compiled import NOT_REPLAYED
 from lightning_glorot.capture.dataflow import DataflowGraph
 from lightning_glorot.capture.hooks import Call, Hooks, this_thread
 from lightning_glorot.capture.loss import scalar_loss
@@ -98,11 +99,11 @@ class LayerFinder:
 
     def __init__(self, model: nn.Module, selection: Selection | None, *, live: bool) -> None:
         self.hooks = Hooks(self)
-        self.dataflow = DataflowGraph()
+        self.dataflow = DataflowGraph(model.buffers())
         self.not_measured: dict[str, list[str]] = {}
         self.entered: dict[nn.Module, int] = {}
         self.examples = 0
-        self.parameter_names = WeakIdKeyDictionary()
+        self.parameter_names = TensorMap[str]()
         self.hidden: set[LayerCall] = set()
         self.compiled_callers: set[nn.Module] = set()
         self.branch_ends: set[nn.Module | None] = set()
@@ -158,7 +159,6 @@ class LayerFinder:
 
     def on_loss(self, loss: Tensor) -> None:
         """The loss of the pass, perhaps scaled."""
-        self._notice_compilation()
 
     def on_batch(self, tensor: Tensor) -> None:
         """One of the tensors that the pass starts from."""
@@ -209,14 +209,20 @@ class LayerFinder:
 
     def alias(self, tensor: Tensor, original: Tensor) -> None:
         self.dataflow.copy(tensor, original)
-        if original in self.parameter_names:
-            self.parameter_names[tensor] = self.parameter_names[original]
+        if name := self.parameter_names.get(original):
+            self.parameter_names[tensor] = name
 
     def note(self, reason: str, module: nn.Module | None = None) -> None:
         """Record something that cannot be measured, in a module or in general."""
         names = self.not_measured.setdefault(reason, [])
         if (name := self.known_name(module)) and name not in names:
             names.append(name)
+
+    def on_compiled_call(self) -> None:
+        if callers := [frame.module for frame in self._frames[1:] if frame.module in self._names]:
+            self.compiled_callers.add(callers[-1])
+        else:
+            self.note(NOT_REPLAYED)
 
     def is_opaque(self, module: nn.Module) -> bool:
         if module is self._skipped:
@@ -233,7 +239,6 @@ class LayerFinder:
         return True
 
     def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
-        self._notice_compilation()
         if module not in self._names:
             # With parameters, it is another network, whose layers are not ours.
             if next(module.parameters(), None) is not None:
@@ -260,7 +265,6 @@ class LayerFinder:
             self._offer_input(frame, args)
 
     def leave(self, module: nn.Module, output: Any) -> None:
-        self._notice_compilation()
         self._leave_frame(module, output)
         if module is self._skipped:
             self._skipped = None
@@ -419,12 +423,6 @@ class LayerFinder:
 
     def _wants(self, module: nn.Module) -> bool:
         return not self._selection or self._selection.has(self.name_of(module), module)
-
-    def _notice_compilation(self) -> None:
-        """Blame the running module if torch.compile has just traced through the hooks."""
-        if self.is_live and self.hooks.saw_compilation():
-            caller = next(f.module for f in reversed(self._frames) if f.module in self._names)
-            self.compiled_callers.add(caller)
 
 
 def _repeat_of(function: Callable[..., Tensor], options: Any, keywords: Any) -> Elementwise:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
+from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.source import user_line
+from lightning_glorot._utils.tensor_map import TensorMap
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 from lightning_glorot.capture.call_listener import CallListener
-from lightning_glorot.capture.hooks import Call, on_node_backward
+from lightning_glorot.capture.hooks import Call
 
 # These write an inf because they are told to, as for an attention mask.
 _FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "where", "tensor", "pad")
@@ -57,7 +58,7 @@ class NonFiniteTracer(CallListener):
         super().__init__(model)
         self._in_loss: NonFiniteOrigin | None = None
         self._in_backward: NonFiniteOrigin | None = None
-        self._origins = WeakIdKeyDictionary()
+        self._origins = TensorMap[NonFiniteOrigin | None](model.buffers())
         self._inherited: NonFiniteOrigin | None = None
         self._reads_a_mask = False
         self._lost_epsilon: tuple[str | None, float] | None = None
@@ -96,12 +97,12 @@ class NonFiniteTracer(CallListener):
                 is_told = call.name in (*_FILLS, "setitem") or self._reads_a_mask
                 is_mask = is_told and not output.isnan().any()
                 self._origins[output] = self._inherited or (None if is_mask else here)
-            on_node_backward(output, self, partial(self._after_node, here, self._inherited))
+            self.hooks.on_node_backward(output, partial(self._after_node, here, self._inherited))
 
     @override
     def alias(self, tensor: Tensor, original: Tensor) -> None:
         if original in self._origins:
-            self._origins[tensor] = self._origins[original]
+            self._origins[tensor] = self._origins.get(original)
 
     def _outside(self, tensor: Tensor) -> NonFiniteOrigin | None:
         """The origin of a tensor that no traced call has made. An inf in a buffer is a mask."""
@@ -126,6 +127,8 @@ def is_finite(tensor: Tensor) -> bool:
     """Tensors without plain floating-point values count as finite."""
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     if not (tensor.is_floating_point() and is_plain) or tensor.itemsize == 1:
+        return True
+    if torch_internals.is_batched(tensor):
         return True
     if is_sharded(tensor) or (type(tensor) in _PLAIN and not tensor.untyped_storage().nbytes()):
         return True  # FSDP frees the memory of its buffers.

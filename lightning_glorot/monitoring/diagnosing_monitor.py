@@ -103,13 +103,14 @@ class DiagnosingMonitor(Monitor):
 
     @override
     def on_backward(self, loss: Tensor, weight: Tensor | None) -> None:
+        if self.tracker.has_discarded:
+            self._drop_earlier_passes()
         if self._follower or self._task:
             super().on_backward(loss, weight)
         if not self._is_observed:
-            for batch in self._record.batches if self.tracker.has_discarded else ():
-                batch.is_counted = batch.is_observed
             self._expects_batch, scale = False, self.loop.optimizers.own_loss_scale or 1
-            value = loss if weight is None or loss.numel() > 1 else loss.detach() * weight
+            is_weighted = weight is not None and loss.ndim < 2  # Else it is a layer's output.
+            value = (loss.detach() * weight).sum() if is_weighted else loss
             self._note_loss(value, 1 / scale, True)
         self._record.batches[-1].is_counted, self._is_observed = True, False
 
@@ -171,6 +172,13 @@ class DiagnosingMonitor(Monitor):
         run = replace(self.run, batches=self.run.batches.live(), selection=None)
         return DiagnosisTask(run, self.options, self._state, self.results, may_postpone=False)
 
+    def _drop_earlier_passes(self) -> None:
+        has_failed, self.tracker.has_failed = self.tracker.has_failed, False
+        for batch in self._record.batches:
+            batch.is_counted &= batch.is_observed and not has_failed
+        if has_failed and self._follower:
+            self._postpone()
+
     def _note_loss(self, loss: Tensor, factor: float, is_scaled: bool) -> None:
         loop, check = self.loop, self._non_finite
         if self._incidents and self._record.inputs:
@@ -178,6 +186,7 @@ class DiagnosingMonitor(Monitor):
         value = self._record.note_loss(loss, factor, is_scaled, self._is_observed, loop.position)
         if check.is_active or value is None or not math.isfinite(value):
             check.on_loss(loss)
+            self.tracker.has_failed |= value is not None and not math.isfinite(value)
 
     def _read_gradients(self, holds_scale: bool) -> None:
         if self.loop.optimizers.is_deepspeed:  # It has moved them by now.
@@ -185,6 +194,7 @@ class DiagnosingMonitor(Monitor):
         is_measured, may_wait = self._task is not None, self._non_finite.is_checking
         if not self._record.note_gradients(self.loop.scaler, holds_scale, is_measured, may_wait):
             self._non_finite.on_bad_gradients()
+            self.tracker.has_failed = True
 
     @override
     def _complete_step(self, is_late: bool) -> None:

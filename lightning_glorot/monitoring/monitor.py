@@ -32,7 +32,7 @@ _PATIENCE = 64
 _MOST_BACKWARD_PASSES = 4096
 _NO_UPDATE = (
     "saw no update. Put the training loop inside the `with` block of watch, and pass the optimizer "
-    "whose step() it calls. A step made during the backward pass is not seen."
+    "whose step() it calls, also if it makes a new one. A step during the backward pass is not seen."
 )
 _CAPTURE = (
     "stayed out of the capture of a CUDA graph. The graph's replays run no Python, so it does not "
@@ -80,6 +80,7 @@ class Monitor:
     def start(self) -> None:
         loop, attachments, options = self.loop, self.attachments, self.options
         self.ranks = RankExchange(self.name, are_coupled=loop.are_ranks_coupled)
+        attachments.stay_out_of_export()
         batches = BatchSource(options.probe_batch, options.loss_fn)
         self.run = RunContext(loop, batches, options.selection, self.ranks)
         self.tracker = StepTracker(
@@ -279,7 +280,7 @@ class Monitor:
         self._abandon()
         if self.attachments.saw_capture:
             self._say_once(_CAPTURE)
-        elif not (self.tracker.has_seen_update or self.loop.ends_steps or error):
+        elif self.tracker.misses_updates and not (self.loop.ends_steps or error):
             self._say_once(_NO_UPDATE)
 
     def _stop_following(self) -> None:

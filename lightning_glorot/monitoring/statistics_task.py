@@ -104,7 +104,7 @@ class StatisticsTask(Task):
         # missing. From now on we replay such a module, unless that would repeat the user's step.
         for caller in recorder.compiled_callers:
             name = [recorder.name_of(caller)]
-            if hasattr(caller, "training_step"):
+            if hasattr(caller, "training_step") or caller in self.run.compiled_callers:
                 self.notes.append(NotMeasured(NOT_REPLAYED, name))
             else:
                 self.notes.append(NotMeasured(UNSEEN_COMPILED_CODE, name, is_temporary=True))

@@ -10,6 +10,7 @@ import torch
 
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import contain
+from lightning_glorot.capture.hooks import step_aside
 
 Action = TypeVar("Action", bound=Callable[..., Any])
 # The first gets a call's arguments and keywords. If it returns true, the second follows the call,
@@ -57,6 +58,16 @@ class Attachments(ExitStack):
     def patch(self, owner: Any, name: str, before: Any, after: Any = None) -> None:
         """Surround a function of a module or a class, where torch offers no hook."""
         self.callback(patch(owner, name, (self.guarded(before), after and self.guarded(after))))
+
+    def stay_out_of_export(self) -> None:
+        endings = threading.local()
+
+        def begin(args: Any, kwargs: Any) -> bool:
+            endings.end = step_aside()
+            return True
+
+        for owner, name in torch_internals.graph_captures():
+            self.callback(patch(owner, name, (begin, lambda error: endings.end())))
 
     def close(self) -> None:
         self.is_live = False

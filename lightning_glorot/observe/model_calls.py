@@ -68,7 +68,8 @@ class ModelCalls:
     def expect_clipping(self) -> None:
         """Until the next call of any module, whose kernels a function mode could change."""
         self._sees_clipping, self._outermost = True, None
-        torch_internals.push_mode(self._clipping)
+        if not this_thread.set_aside:
+            torch_internals.push_mode(self._clipping)
 
     def ignore_clipping(self) -> None:
         self._sees_clipping = False

@@ -39,8 +39,9 @@ class StepTracker:
         is_listening: A trainer turns this off between its batches.
         backward_passes: How many there have been since the last update.
         expects_update: Whether that is as many as the last update had.
-        has_discarded: Whether the earlier ones served another purpose, such as an attack or a
-            generator's update: they came from another line, and their gradients have been cleared.
+        has_failed: Whether one of them has raised, or is known not to be finite.
+        has_discarded: Whether the loop has dropped the earlier ones on purpose. It has cleared their
+            gradients, and they failed, made a whole step, or came from another line, as in an attack.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class StepTracker:
         self._is_sharded = torch_internals.has_sharded_weights(model)
         self.expects_update = self.has_seen_update = self._is_repeat = self._has_stepped = False
         self._evaluated_at: tuple[Tensor, int] | None = None  # A weight, and its version.
-        self.has_discarded, self._line = False, tuple[Any, ...]()
+        self.has_discarded = self.has_failed = False
+        self._line, self._evaluations = tuple[Any, ...](), 0  # Repeats count too.
         self._stepping: tuple[Optimizer, FrameType] | None = None
         self._announced: set[Optimizer] = set()
         self._updated: set[Optimizer] = set()
@@ -83,6 +85,11 @@ class StepTracker:
     def is_mid_step(self) -> bool:
         """Whether some optimizers have stepped, and others have not."""
         return bool(self._updated)
+
+    @property
+    def misses_updates(self) -> bool:
+        """Whether the backward passes go on without one, as when the optimizer is replaced."""
+        return not self.has_seen_update or self._evaluations > 16 * self._usual_backward_passes
 
     def expect_last_pass(self) -> None:
         """The trainer knows that the next backward pass ends the step, however short that is."""
@@ -131,11 +138,19 @@ class StepTracker:
             loss, weight = _as_one_loss(loss, weight), None
         if loss is None or torch_internals.graph_task_id() != -1 or not self._is_ours(loss):
             return False
+        self._evaluations += 1
         if not self._is_repeat:
             caller = torch_internals.frame_at(3)
             earlier, self._line = self._line, (caller.f_code, caller.f_lineno)
-            first = self._evaluated_at if self.backward_passes and earlier != self._line else None
-            self.has_discarded = first is not None and first[0].grad is None
+            is_whole = self.expects_update and self.has_seen_update
+            is_apart = self.backward_passes and (
+                self.has_failed or is_whole or earlier != self._line
+            )
+            self.has_discarded = bool(
+                is_apart and (at := self._evaluated_at) and at[0].grad is None
+            )
+            if self.has_discarded and earlier == self._line:
+                self.backward_passes = 0
             self.backward_passes += 1
             self.expects_update = self.backward_passes >= self._usual_backward_passes
             self._listener.on_backward(loss, weight if isinstance(weight, Tensor) else None)
@@ -143,6 +158,7 @@ class StepTracker:
 
     def _after_backward(self, error: BaseException | None) -> None:
         if error is not None or self._is_repeat:
+            self.has_failed |= error is not None
             return
         self._listener.after_backward()
         if self._stepping and self._sees_updates and self.expects_update:  # Inside a closure.
@@ -202,7 +218,8 @@ class StepTracker:
 
     def _count_anew(self) -> None:
         self._usual_backward_passes = self.backward_passes or self._usual_backward_passes
-        self.backward_passes, self.expects_update, self._evaluated_at = 0, False, None
+        self.backward_passes, self._evaluations, self._evaluated_at = 0, 0, None
+        self.expects_update = self.has_failed = False
 
     def _before_scaler_update(self, args: Any, kwargs: Any) -> None:
         """A step that the scaler skips calls no optimizer. Only the scaler's update shows it."""

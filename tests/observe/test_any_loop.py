@@ -12,7 +12,16 @@ from torch import nn
 
 from lightning_glorot import watch
 from tests.helpers import fingerprint
-from tests.observe.plain import loss_of, network, nothing_is_attached, recorded, unwatched
+from tests.observe.plain import (
+    loss_of,
+    network,
+    nothing_is_attached,
+    recorded,
+    sgd,
+    train,
+    unwatched,
+    warned,
+)
 
 
 @dataclass(frozen=True)
@@ -206,3 +215,42 @@ def test_each_way_to_call_backward_gives_what_it_minimizes(backward, factor):
         backward(loss := loss_of(model))
         optimizer.step()
     assert recorded() == pytest.approx([factor * loss.item()])
+
+
+def test_the_losses_of_single_examples_are_summed_with_their_weights():
+    model, weights = network(), torch.rand(32)
+    with watch(model, optimizer := sgd(model), log_dir="logs"):
+        (losses := model(torch.randn(32, 8)).square().mean(1)).backward(weights)
+        optimizer.step()
+    assert recorded() == pytest.approx([(losses @ weights).item()])
+
+
+def runs_out_of_memory(gradient):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("fault", ["NaN loss", "NaN gradients", "no memory"])
+@pytest.mark.parametrize("when", [0, 4, 6])
+def test_a_batch_that_the_loop_drops_after_its_backward_pass_does_not_count(fault, when):
+    model, losses = network(), []
+    with watch(model, optimizer := sgd(model), log_dir="logs", strict=True) as monitor:
+        for index in range(12):
+            loss = loss_of(model) * (torch.nan if (index, fault) == (when, "NaN loss") else 1)
+            if index == when:
+                loss.register_hook(
+                    runs_out_of_memory if fault == "no memory" else lambda g: g * torch.nan
+                )
+            with suppress(torch.OutOfMemoryError):
+                loss.backward()
+                if nn.utils.clip_grad_norm_(model.parameters(), 9).isfinite():
+                    optimizer.step()
+                    losses.append(loss.item())
+            optimizer.zero_grad()
+    assert recorded() == pytest.approx(losses) and len(losses) == 11 and not warned(monitor)
+
+
+def test_an_optimizer_that_is_replaced_is_named():
+    model = network()
+    with pytest.warns(RuntimeWarning, match="no update"), watch(model, optimizer := sgd(model)):
+        train(model, optimizer, 3)
+        train(model, sgd(model), 20)

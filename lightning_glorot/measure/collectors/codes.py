@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_glorot._utils.source import user_line
+from lightning_glorot._utils.tensor_map import TensorMap
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.collectors.diversity import diversity
@@ -59,7 +59,7 @@ class CodeCollector(Collector[Codes]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._codes: dict[Hashable, Code] = {}
-        self._marks = WeakIdKeyDictionary()  # "noise", or the key of the choice that it follows.
+        self._marks = TensorMap[Any]()  # "noise", or the key of the choice that it follows.
         self._used: set[Hashable] = set()
 
     def on_outermost_output(self, module: str, z: Tensor) -> None:

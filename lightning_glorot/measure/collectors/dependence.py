@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.source import user_line
+from lightning_glorot._utils.tensor_map import TensorMap
 from lightning_glorot._utils.tensors import is_sharded, is_signal
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.capture.module_kinds import applies_weights
@@ -95,7 +95,7 @@ class DependenceCollector(Collector[Dependence]):
         self._entries: list[_Entry] = []
         self._edges: list[GradientEdge] = []
         self._sequences: dict[int, Tensor] = {}  # By the number of the raw input.
-        self._raw_inputs = WeakIdKeyDictionary()
+        self._raw_inputs = TensorMap[int]()
         self._raw_count = 0
         self._suspects: dict[int, Suspect] = {}
         self._scrambled_batch: Suspect | None = None
@@ -146,7 +146,7 @@ class DependenceCollector(Collector[Dependence]):
         is_plain = x.layout == torch.strided and not x.is_nested and x.numel()
         is_sequence = is_plain and x.ndim == (3 if x.is_floating_point() else 2)
         if is_sequence and len(self._sequences) < _MOST_SEQUENCES:
-            self._sequences[self._raw_inputs[x]] = x.detach()[..., 0] if x.ndim == 3 else x
+            self._sequences[self._raw_count - 1] = x.detach()[..., 0] if x.ndim == 3 else x
 
     def _note_suspect(self, call: Call, x: Tensor, result: Tensor) -> None:
         sizes: set[int] = set()

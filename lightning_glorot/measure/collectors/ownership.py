@@ -135,7 +135,7 @@ class OwnershipCollector(Collector[Ownership]):
 
     def _real(self, tensor: Tensor) -> Tensor:
         """A side pass runs on stand-ins for the parameters."""
-        return self._named.get(self.finder.parameter_names.get(tensor, ""), tensor)
+        return self._named.get(self.finder.parameter_names.get(tensor) or "", tensor)
 
     def _leaves(self, tensor: Tensor) -> set[Tensor]:
         leaves = graph_leaves([tensor])
