@@ -38,6 +38,7 @@ def is_pass_hidden() -> bool:
         graph_task_id() != -1
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         or torch.compiler._is_compiling_flag
         or getattr(torch._guards._TLS, "compile_context", None)
         or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
@@ -154,7 +155,7 @@ def set_global_hooks(before: Any, after: Any, before_compiled: Any) -> None:
 
 
 class _CompiledEntry:
-    """Stands in for a function that each compiled call makes first, since torch has no such hook."""
+    """Stands in for a function that each compiled call runs first. torch has no such hook."""
 
     hook: Any = None
     original: Any = None

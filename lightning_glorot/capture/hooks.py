@@ -198,9 +198,11 @@ class Hooks(TorchFunctionMode):
             nonlocal waiting
             if torch.compiler.is_compiling():  # Compiled autograd traces each hook.
                 return
-            if waiting and gradient is not None and not (self._paused or self.fault):
-                if not (waiting := torch_internals.is_batched(gradient)):
-                    self._guarded(lambda: receive(prepare(gradient.detach())))
+            if gradient is None or self._paused or torch_internals.is_batched(gradient):
+                return
+            if waiting:
+                waiting = False
+                self._guarded(lambda: receive(prepare(gradient.detach())))
 
         if not tensor.requires_grad:
             return
@@ -294,7 +296,8 @@ _lock = threading.RLock()
 def follow_modules(follower: Follower) -> None:
     """Report each module that this thread calls, outside compiled code."""
     if this_thread.set_aside and not this_thread.side_passes:
-        return this_thread.set_aside[0].append(follower)
+        this_thread.set_aside[0].append(follower)
+        return
     with _lock:
         if follower not in (others := _followers.get(thread := threading.get_ident(), ())):
             _followers[thread] = (*others, follower)

@@ -109,9 +109,9 @@ class DiagnosingMonitor(Monitor):
             super().on_backward(loss, weight)
         if not self._is_observed:
             self._expects_batch, scale = False, self.loop.optimizers.own_loss_scale or 1
-            is_weighted = weight is not None and loss.ndim < 2  # Else it is a layer's output.
-            value = (loss.detach() * weight).sum() if is_weighted else loss
-            self._note_loss(value, 1 / scale, True)
+            if weight is not None and loss.ndim < 2:  # With more axes it is a layer's output.
+                loss = (loss.detach() * weight).sum()
+            self._note_loss(loss, 1 / scale, True)
         self._record.batches[-1].is_counted, self._is_observed = True, False
 
     @override

@@ -32,7 +32,7 @@ _PATIENCE = 64
 _MOST_BACKWARD_PASSES = 4096
 _NO_UPDATE = (
     "saw no update. Put the training loop inside the `with` block of watch, and pass the optimizer "
-    "whose step() it calls, also if it makes a new one. A step during the backward pass is not seen."
+    "whose step() it calls, also if it makes a new one. A step inside backward is not seen."
 )
 _CAPTURE = (
     "stayed out of the capture of a CUDA graph. The graph's replays run no Python, so it does not "

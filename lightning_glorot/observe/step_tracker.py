@@ -40,8 +40,8 @@ class StepTracker:
         backward_passes: How many there have been since the last update.
         expects_update: Whether that is as many as the last update had.
         has_failed: Whether one of them has raised, or is known not to be finite.
-        has_discarded: Whether the loop has dropped the earlier ones on purpose. It has cleared their
-            gradients, and they failed, made a whole step, or came from another line, as in an attack.
+        has_discarded: Whether the loop has cleared the earlier ones' gradients on purpose: they
+            failed, made a whole step, or came from another line, as those of an attack do.
     """
 
     def __init__(
@@ -143,12 +143,9 @@ class StepTracker:
             caller = torch_internals.frame_at(3)
             earlier, self._line = self._line, (caller.f_code, caller.f_lineno)
             is_whole = self.expects_update and self.has_seen_update
-            is_apart = self.backward_passes and (
-                self.has_failed or is_whole or earlier != self._line
-            )
-            self.has_discarded = bool(
-                is_apart and (at := self._evaluated_at) and at[0].grad is None
-            )
+            is_apart = self.has_failed or is_whole or earlier != self._line
+            first = self._evaluated_at if self.backward_passes and is_apart else None
+            self.has_discarded = first is not None and first[0].grad is None
             if self.has_discarded and earlier == self._line:
                 self.backward_passes = 0
             self.backward_passes += 1

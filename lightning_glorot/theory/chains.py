@@ -4,10 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy  # It loads each of its slow submodules on first use.
 from numpy.typing import ArrayLike
-from scipy.integrate import quad
-from scipy.optimize import brentq
-from scipy.special import expit, log_expit, logit, wrightomega
 
 from lightning_glorot._utils.errors import InputError, number_between, whole_number
 
@@ -91,7 +89,9 @@ class ScalarChain:
         """How long gradient flow takes from ``alpha0`` to ``alpha``."""
         if number_between("alpha", alpha, 0, 1) < self._start(alpha0):
             raise InputError(f"α only rises, so it never goes from {alpha0:g} to {alpha:g}.")
-        return number_between("tau", tau) * self._time(logit(alpha0), logit(alpha))
+        return number_between("tau", tau) * self._time(
+            scipy.special.logit(alpha0), scipy.special.logit(alpha)
+        )
 
     def alpha(self, t: ArrayLike, alpha0: float, tau: float = 1.0) -> np.ndarray | float:
         """α under gradient flow, with the shape of ``t``."""
@@ -100,16 +100,18 @@ class ScalarChain:
             raise InputError(f"Expected times of at least 0, got {t!r}.")
         if self.depth == math.inf and self.block != 2:
             beta = -times + 1 / alpha0 + math.log(1 / alpha0 - 1) - 1
-            return 1 / (1 + wrightomega(beta))  # W₀(e^β), where e^β would overflow.
-        start, end = logit(alpha0), 40.0  # There α is 1 to the last bit.
+            return 1 / (1 + scipy.special.wrightomega(beta))  # W₀(e^β), where e^β would overflow.
+        start, end = scipy.special.logit(alpha0), 40.0  # There α is 1 to the last bit.
         whole = self._time(start, end)
 
         def at(time: float) -> float:
             return (
-                end if time >= whole else brentq(lambda u: self._time(start, u) - time, start, end)
+                end
+                if time >= whole
+                else scipy.optimize.brentq(lambda u: self._time(start, u) - time, start, end)
             )
 
-        return expit(np.vectorize(at, otypes=[float])(times))
+        return scipy.special.expit(np.vectorize(at, otypes=[float])(times))
 
     def plateau_time(self, alpha0: float, tau: float = 1.0) -> float:
         """About the time to α = ½ from a small ``alpha0``; ``time_to`` has it exactly."""
@@ -172,7 +174,7 @@ class ScalarChain:
         """t/τ between two values of u = logit α, in which the integrand is smooth at any depth."""
 
         def slowness(u: float) -> float:
-            log_alpha, log_r = log_expit(u), math.log(self.r)
+            log_alpha, log_r = scipy.special.log_expit(u), math.log(self.r)
             gate = (
                 self._root_less_one(log_alpha + log_r) / self._root_less_one(log_r)
                 if self.block == 2
@@ -182,7 +184,7 @@ class ScalarChain:
 
         # Blocks of two start ever more slowly towards α = 1/r.
         near_start = [start + step for step in np.geomspace(1e-8, 1, 9) if start + step < end]
-        return quad(
+        return scipy.integrate.quad(
             slowness, start, end, epsabs=0, epsrel=1e-10, limit=200, points=near_start or None
         )[0]
 

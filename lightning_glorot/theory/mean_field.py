@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy  # It loads each of its slow submodules on first use.
 
 from lightning_glorot._utils.errors import InputError, number_between, whole_number
 from lightning_glorot.theory.gaussian import Activation, nonlinearity
@@ -175,7 +175,7 @@ def roots(f: Callable[[float], float], grid: np.ndarray) -> list[float]:
     """Where f changes sign between points of the grid, rounding noise aside."""
     clear = [(x, value) for x in grid.tolist() if abs(value := f(x)) > _NOISE]
     return [
-        brentq(f, a, b, xtol=1e-14 * max(abs(a), abs(b)))
+        scipy.optimize.brentq(f, a, b, xtol=1e-14 * max(abs(a), abs(b)))
         for (a, before), (b, after) in pairwise(clear)
         if before * after < 0
     ]

@@ -111,7 +111,7 @@ LOOPS = [in_plain_loop, in_lightning, in_transformers]
 
 
 def timeline_of(monitor):
-    return monitor._updated_core().timeline
+    return monitor._results.timeline
 
 
 def warnings_of(monitor):
