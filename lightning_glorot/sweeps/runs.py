@@ -77,10 +77,10 @@ class Run:
             return user_code.is_edited(notes)
         # Where no code was noted, only the times of the files can tell.
         stored = [p for p in (self._result_path, self.folder / CHECKPOINT) if p.exists()]
-        modules, config = user_code.imported() if stored else {}, json.dumps(self.config)
-        return any(f'"{name}.' in config for name in modules) and any(
-            file.stat().st_mtime > stored[0].stat().st_mtime for file in modules.values()
-        )
+        if not (stored and user_code.is_named_in(json.dumps(self.config))):
+            return False
+        files = user_code.imported().values()
+        return any(file.stat().st_mtime > stored[0].stat().st_mtime for file in files)
 
     def set_aside_if_outdated(self) -> None:
         """Move what older code has made to ``outdated/``, so that the run starts again."""

@@ -8,6 +8,7 @@ A note is one line: the SHA-256 of the file, its module's name or "-", and its p
 import hashlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -64,6 +65,11 @@ def imported() -> dict[str, Path]:
     """The user's modules in this process, without the script that only starts it."""
     names = set(sys.modules) - {"__main__", "__mp_main__"}
     return {name: file for name in names if (file := _file_of(name))}
+
+
+def is_named_in(config: str) -> bool:
+    """Whether a string in this JSON is a dotted name in one of the user's imported modules."""
+    return any(map(_file_of, re.findall(r'"([\w.]+)\.\w+"', config)))
 
 
 def is_edited(notes: Iterable[str]) -> bool:
