@@ -13,7 +13,7 @@ test: .venv/installed-dev .venv/installed-optional
 # The parts that a new statistic or rule can break, without processes, compilers or a browser.
 FAST_TESTS := --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow" \
 	tests/test_architecture.py tests/statistics tests/measure/test_probe.py tests/diagnosis \
-	tests/monitoring/test_tracking.py tests/monitoring/test_watch.py tests/observe tests/integrations
+	tests/monitoring/test_tracking.py tests/monitoring/test_watch.py tests/observe tests/watching tests/integrations
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest $(FAST_TESTS)
@@ -64,10 +64,13 @@ gpu-check: .venv/installed
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# transformers behaves differently once it can import these, so they get a folder of their own.
+# transformers behaves differently once it can import these, so they get folders of their own.
 .venv/installed-optional: .venv/installed-dev
 	$(PIP) --upgrade --no-deps --target .venv/optional \
 		deepspeed bitsandbytes einops hjson msgpack ninja py-cpuinfo
+	$(PIP) --upgrade --no-deps --target .venv/trainers \
+		stable-baselines3 gymnasium farama-notifications cloudpickle trl peft torch-geometric \
+		skorch tabulate pytorch-ignite pyro-ppl pyro-api opt-einsum
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt

@@ -1,6 +1,7 @@
 """What both the tests and the examples in docstrings need."""
 
 import sys
+from collections.abc import Iterator
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import lightning_glorot
 from lightning_glorot import experiments, theory
+from lightning_glorot.watching.watch import close_all
 
 pytest_plugins = ["pytester"]
 # The search for doctests would import these, and so register a device for the whole process.
@@ -16,7 +18,9 @@ collect_ignore = ["tests/simulated_device.py", "tests/on_simulated_device.py", "
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> None:
+def _isolated(
+    tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[None]:
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     monkeypatch.setenv("GLOROT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -24,6 +28,8 @@ def _isolated(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.Monk
     torch.manual_seed(0)
     if accelerate := sys.modules.get("accelerate"):  # It keeps one precision for each process.
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    close_all(SystemExit())  # A watch starts at once, and would go on into the next test.
 
 
 @pytest.fixture(autouse=True)

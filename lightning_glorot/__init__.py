@@ -37,9 +37,9 @@ if TYPE_CHECKING:
     from lightning_glorot.measure.sharpness import sharpness as sharpness
     from lightning_glorot.measure.snapshot import Snapshot as Snapshot
     from lightning_glorot.models.mlp import MLP as MLP
-    from lightning_glorot.monitoring.watch import watch as watch
     from lightning_glorot.training.learning_rate import find_learning_rate as find_learning_rate
     from lightning_glorot.viewer.report import report as report
+    from lightning_glorot.watching.watch import watch as watch
 
 _MODULE_OF = {
     "CIFAR10DataModule": "datamodules.cifar10",
@@ -68,7 +68,7 @@ _MODULE_OF = {
     "probe_propagation": "measure.propagation",
     "report": "viewer.report",
     "sharpness": "measure.sharpness",
-    "watch": "monitoring.watch",
+    "watch": "watching.watch",
 }
 __all__ = list(_MODULE_OF)
 

@@ -40,6 +40,11 @@ def plain_values(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
+def strict(value: Any) -> Any:
+    """The same for strict JSON, in which a number that is not finite is ``None``."""
+    return json.loads(json.dumps(plain_values(value)), parse_constant=lambda name: None)
+
+
 def load_tensors(path: str | os.PathLike[str], failure: str, *, mmap: bool = False) -> Any:
     """``torch.load`` with ``weights_only``. A damaged file can make that raise nearly anything."""
     try:

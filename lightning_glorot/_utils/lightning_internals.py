@@ -9,6 +9,11 @@ import time
 from types import ModuleType
 from typing import Any
 
+# Each stage of a Trainer runs in this method, in the process that does the work.
+STAGE = "_run"
+# Lightning and Fabric start their other ranks with the commands that these functions return.
+RANK_COMMANDS = "_basic_subprocess_cmd", "_hydra_subprocess_cmd"
+
 
 def attached_trainer(module: Any) -> Any:
     """The module's Trainer, or ``None``. ``module.trainer`` raises when there is none."""
@@ -18,6 +23,11 @@ def attached_trainer(module: Any) -> Any:
 def logger_step(trainer: Any) -> int:
     """The x axis of Lightning's logs. Unlike global_step, two optimizers do not double it."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def metrics_route(trainer: Any) -> tuple[Any, str]:
+    """The object and its method through which all logged metrics go, with or without a logger."""
+    return trainer._logger_connector, "log_metrics"
 
 
 def logs_this_step(trainer: Any) -> bool:

@@ -6,6 +6,7 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
@@ -50,9 +51,7 @@ class RankExchange:
         self._restarts, self._started, self._waited = 0, time.monotonic(), 0.0
         self._share_of_time = 1 if are_coupled else _SHARE_OF_TIME
         if self.size > 1:
-            self._made[name] += 1
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # The store may outlive us.
-            self._prefix = f"lightning_glorot/{attempt}/{name}/{self._made[name]}"
+            self._name = name
             self._store = torch_internals.default_store()
             self._most_seconds = self._store.timeout.total_seconds() / 2
             self._known: set[str] = set()
@@ -103,6 +102,16 @@ class RankExchange:
         if may_wait and self._store and self.rank == 0 and last != _BEFORE_START:
             self._wait(range(1, self.size), last, _SECONDS)
         self._store = None
+
+    def cancel(self) -> None:
+        """Leave without a word. One that was never used does not count among those of its name."""
+        self._store = None
+
+    @cached_property
+    def _prefix(self) -> str:
+        self._made[self._name] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # The store may outlive us.
+        return f"lightning_glorot/{attempt}/{self._name}/{self._made[self._name]}"
 
     def _patience(self) -> float:
         earned = self._share_of_time * (time.monotonic() - self._started)

@@ -11,7 +11,8 @@ _DRIVERS = (
     *("lightning.pytorch.loops", "pytorch_lightning.loops", "transformers.trainer"),
     "lightning_glorot.measure.measurement",
 )
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_glorot")
+_OWN = ("torch", "lightning_glorot")
+_FRAMEWORKS = (*_OWN, "lightning", "pytorch_lightning")
 
 
 def user_line() -> str | None:
@@ -25,6 +26,14 @@ def user_line() -> str | None:
             return None
         frame = frame.f_back
     return None
+
+
+def calling_line() -> str | None:
+    """The same of any code but torch's and ours, so also of a library that computes a loss."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals.get("__name__") or "").partition(".")[0] in _OWN:
+        frame = frame.f_back
+    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def call_site() -> int:

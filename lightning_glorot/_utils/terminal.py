@@ -1,17 +1,18 @@
 """Prints during a user's run."""
 
 import sys
-from typing import Any
+from typing import Literal
 
 from tqdm import tqdm
 
 
-def show(text: str) -> None:
+def show(text: str, stream_name: Literal["stdout", "stderr"] = "stdout") -> None:
     """Print above any progress bar."""
-    stream: Any = sys.stdout
-    with tqdm.external_write_mode():
-        if stream is not sys.__stdout__ or stream is None:
-            print(text)
+    if (stream := getattr(sys, stream_name)) is None:
+        return
+    with tqdm.external_write_mode(stream):
+        if stream not in (sys.__stdout__, sys.__stderr__):
+            print(text, file=stream)
             return
         # Text that a closed pipe has refused stays in its buffer, and Python would then end with
         # an error status. So we use a buffer of our own.

@@ -2,10 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from wrapt import register_post_import_hook
 
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 
@@ -25,6 +26,8 @@ without_function_modes = torch._C.DisableTorchFunction
 set_compiler = torch._C._dynamo.eval_frame.set_eval_frame  # It returns the one before.
 frame_at = sys._getframe
 version_counter = attrgetter("_version")
+# clip_grad_norm_ calls this with the parameters, the limit and the norm, however it was imported.
+CLIPPING_BY_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
 
 
 def in_backward() -> bool:
@@ -342,9 +345,22 @@ def graph_captures() -> list[tuple[Any, str]]:
 
 def never_traced(function: Function) -> Function:
     """Make torch.compile call the function as it is. What that calls may still be compiled."""
-    from torch._dynamo.decorators import skip  # Any optimizer has imported this already.
+    vars(function)["_torchdynamo_disable"] = True
+    never_compile_alone(function.__code__)
+    return function
 
-    return skip(function)  # type: ignore[return-value]
+
+@functools.cache
+def never_compile_alone(code: CodeType) -> None:
+    """It may still be inlined. The compiler is slow to import, so this waits until it is there."""
+    register_post_import_hook(lambda module: module.skip_code(code), "torch._dynamo.eval_frame")
+
+
+def holding(tensors: Iterable[Tensor]) -> nn.Module:
+    """A module whose parameters are these very tensors, whatever their class."""
+    module = nn.Module()
+    module._parameters.update({f"weight_{n}": tensor for n, tensor in enumerate(tensors)})  # type: ignore[misc]
+    return module
 
 
 def has_step_hooks(optimizer: Any) -> bool:

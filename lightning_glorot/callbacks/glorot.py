@@ -6,6 +6,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_glorot.callbacks.monitor import MonitorCallback
+from lightning_glorot.callbacks.trainer_hooks import DiagnosingHooks
 from lightning_glorot.capture.loss import LossFn
 from lightning_glorot.capture.selection import Layers
 from lightning_glorot.diagnosis.silencing import Ignore
@@ -15,7 +16,7 @@ from lightning_glorot.monitoring.options import Options
 from lightning_glorot.monitoring.results import HasResults
 
 
-class GlorotMonitor(MonitorCallback, HasResults):  # type: ignore[override]
+class GlorotMonitor(MonitorCallback, DiagnosingHooks, HasResults):  # type: ignore[override]
     """Logs the tags of ``SaturationMonitor`` and ``GradientMonitor``, and says what is wrong.
 
     Each finding is reported once, in the terminal and under ``diagnosis/<rule>`` in the Text tab.
@@ -103,18 +104,3 @@ class GlorotMonitor(MonitorCallback, HasResults):  # type: ignore[override]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not trainer.global_step:  # A checkpoint is restored after this.
             self._results.begin_new_run()
-
-    @override
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._enter(lambda monitor: monitor.loop.read_plan())
-
-    @override
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if batch_idx == dataloader_idx == 0:
-            self._enter(lambda monitor: (monitor.loop.update(), monitor.validation.begin()))
-
-    @override
-    def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._enter(lambda monitor: monitor.validation.end())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
@@ -66,13 +67,14 @@ class _ThisThread(threading.local):
     """
     Attributes:
         side_passes: How many side passes and replays are running.
+        searches: How many searches for a learning rate are training their copies.
         set_aside: For each compiled call that is running, the followers that wait for its end.
         originals: During a replay, the user's module by the id of its private copy.
     """
 
     def __init__(self) -> None:
         self.attached: list[Hooks] = []
-        self.side_passes = 0
+        self.side_passes = self.searches = 0
         self.set_aside: list[list[Follower]] = []
         self.originals: Mapping[int, nn.Module] = {}
 
@@ -293,14 +295,14 @@ _followers: dict[int, tuple[Follower, ...]] = {}  # By thread.
 _lock = threading.RLock()
 
 
-def follow_modules(follower: Follower) -> None:
+def follow_modules(follower: Follower, *, first: bool = False) -> None:
     """Report each module that this thread calls, outside compiled code."""
     if this_thread.set_aside and not this_thread.side_passes:
         this_thread.set_aside[0].append(follower)
         return
     with _lock:
         if follower not in (others := _followers.get(thread := threading.get_ident(), ())):
-            _followers[thread] = (*others, follower)
+            _followers[thread] = (follower, *others) if first else (*others, follower)
         torch_internals.set_global_hooks(_before_module, _after_module, step_aside)
 
 
@@ -347,6 +349,15 @@ def step_aside() -> Callable[[], None]:
                     hooks._guarded(listener.on_compiled_call)
             stack.enter_context(Hooks.suspended())
         return stack.pop_all().close
+
+
+def before_any_step(hook: Callable[..., None]) -> RemovableHandle:
+    """Hear of each optimizer's step, before that optimizer's own hooks do."""
+    return register_optimizer_step_pre_hook(hook)
+
+
+def on_new_parameter(hook: Callable[..., None]) -> RemovableHandle:
+    return nn.modules.module.register_module_parameter_registration_hook(hook)
 
 
 def own_saved_tensors() -> AbstractContextManager[Any]:

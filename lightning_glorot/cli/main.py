@@ -10,6 +10,7 @@ from lightning_glorot._version import __version__
 
 # Written out, so that asking for help does not have to import torch.
 COMMANDS = {
+    "run": "Run a script as python would, and say what its training did.",
     "fit": "Train a model, with a monitor that says what is wrong.",
     "validate": "Run a model on its validation set.",
     "test": "Run a model on its test set.",
@@ -35,6 +36,10 @@ def main() -> None:
     if sys.argv[1:] in ([], ["-h"], ["--help"], ["--version"]):
         print(f"lightning-glorot {__version__}" if "--version" in sys.argv else _help())
         sys.exit(0 if sys.argv[1:] else 2)
+    if sys.argv[1] == "run":
+        from lightning_glorot.cli.running import run_program
+
+        return run_program(sys.argv[2:])
     from lightning_glorot.cli.commands import run
 
     # As under ``python -m``, so that --model my.Module finds the user's own file.

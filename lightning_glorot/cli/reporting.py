@@ -15,8 +15,14 @@ def write_report(args: list[str]) -> None:
     parser.add_argument(
         "--out", type=Path, default="report.html", help="The default is report.html."
     )
+    parser.add_argument(
+        "--text", action="store_true", help="Print the findings and the facts, and write no page."
+    )
     given = parser.parse_args(args)
     page = report(*given.log_dirs)
+    if given.text:
+        print(page.text, *map(printable, page.notes), sep="\n")
+        return
     try:
         page.save(given.out)
     except OSError as error:

@@ -4,11 +4,10 @@ import base64
 import io
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from lightning_glorot._utils.text import printable, some
+from lightning_glorot._utils.text import counted, printable, some
 
 if TYPE_CHECKING:
     from lightning_glorot.diagnosis.findings import Diagnosis, Finding
@@ -29,15 +28,6 @@ def finding_as_text(finding: "Finding") -> str:
         # These stay on one line, so that they can be pasted or clicked.
         parts = [text] if label in ("fix", "line") else textwrap.wrap(text, _WIDTH - 9)
         lines += [f"  {label if n == 0 else '':<7}{part}" for n, part in enumerate(parts)]
-    return "\n".join(lines)
-
-
-def summary_as_text(findings: Sequence["Finding"]) -> str:
-    """One line for each finding of a run."""
-    lines = [f"lightning-glorot reported {_counted(len(findings), 'finding')} in this run:"]
-    for finding in findings:
-        where = f" at {some(finding.layers, 1)}" if finding.layers else ""
-        lines.append(f"  {finding.rule} ({finding.severity}){where}, since step {finding.step}")
     return "\n".join(lines)
 
 
@@ -65,13 +55,9 @@ def as_html(diagnosis: "Diagnosis") -> str:
 
 
 def _headline(diagnosis: "Diagnosis") -> str:
-    layers = _counted(len(diagnosis.snapshot.layers), "layer")
+    layers = counted(len(diagnosis.snapshot.layers), "layer")
     faults = sum(finding.severity != "info" for finding in diagnosis.findings)
-    return f"{_counted(faults, 'fault') if faults else 'No fault'} found in {layers}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{counted(faults, 'fault') if faults else 'No fault'} found in {layers}."
 
 
 def _rows(finding: "Finding") -> list[tuple[str, str]]:

@@ -24,7 +24,70 @@ from lightning_glorot.observe.termination import before_termination
 _STATE_KEY = "lightning_glorot"
 
 
-class GlorotCallback(TrainerCallback, HasResults):
+class _TrainerEvents(TrainerCallback):
+    """Passes the Trainer's events on to a monitor. A subclass calls ``_begin``."""
+
+    _monitor: DiagnosingMonitor | None = None
+    _trainer: Any = None
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._enter(_begin_epoch, state.epoch or 0, kwargs["train_dataloader"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._enter(lambda monitor: monitor.tracker.end_step())
+        if self._monitor and self._monitor.loop.should_stop:
+            control.should_training_stop = True
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._enter(lambda monitor: monitor.results.metrics.add(state.global_step, kwargs["logs"]))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.end(None)
+
+    def _begin(self, make_monitor: Any, args: Any, state: Any, parts: dict[str, Any]) -> None:
+        self.end(RuntimeError("The Trainer has started again."))
+        loop = Loop(parts["model"], parts["optimizer"])
+        loop.step, loop.planned_steps = state.global_step, state.max_steps
+        loop.loss_divisor, loop.ends_steps = args.gradient_accumulation_steps, True
+        self._monitor = make_monitor(loop)
+        self._enter(self._start)
+
+    def _enter(self, action: Callable[..., Any], *arguments: Any) -> None:
+        if self._monitor:
+            self._monitor.enter(action, self._monitor, *arguments)
+
+    def _start(self, monitor: DiagnosingMonitor) -> None:
+        def before_batch(args: Any, kwargs: Any) -> None:
+            if args[0] is self._trainer:
+                epoch, index = monitor.loop.position
+                monitor.loop.position = epoch, index + 1
+                if self._trainer.accelerator.sync_gradients:
+                    monitor.tracker.expect_last_pass()
+                monitor.set_batch(dict(args[2] if len(args) > 2 else kwargs["inputs"]))
+
+        monitor.attachments.callback(before_termination(partial(self.end, SystemExit())))
+        if self._trainer:
+            monitor.attachments.patch(type(self._trainer), "training_step", before_batch)
+        monitor.start()
+        monitor.begin_step()
+
+    def end(self, error: BaseException | None) -> None:
+        monitor, self._monitor = self._monitor, None
+        if monitor:
+            monitor.end(error)
+
+
+class LentCallback(_TrainerEvents):
+    """The callback that ``watch`` lends to a Trainer. It adds nothing to its checkpoints."""
+
+    def __init__(self, trainer: Any, make_monitor: Callable[[Loop], DiagnosingMonitor]) -> None:
+        self._trainer, self._make_monitor = trainer, make_monitor
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._begin(self._make_monitor, args, state, kwargs)
+
+
+class GlorotCallback(_TrainerEvents, HasResults):
     """Does what ``GlorotMonitor`` does, with the same options, in the transformers Trainer.
 
     Args:
@@ -50,8 +113,6 @@ class GlorotCallback(TrainerCallback, HasResults):
     ) -> None:
         self._log_dir = None if log_dir is None else absolute_folder(os.fspath(log_dir))
         self._options, self._results = Options(**options), Results()
-        self._monitor: DiagnosingMonitor | None = None
-        self._trainer: Any = None
         # The Trainer has no event for a run that ends in an exception.
         around = partial(_before_train, weakref.ref(self)), partial(_after_train, weakref.ref(self))
         weakref.finalize(self, patch(Trainer, "train", around))
@@ -60,56 +121,25 @@ class GlorotCallback(TrainerCallback, HasResults):
         return {**vars(self), "_trainer": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._end(RuntimeError("The Trainer has started again."))
+        self.end(RuntimeError("The Trainer has started again."))
         self._results.begin_new_run()
         if stored := state.stateful_callbacks.get(_STATE_KEY):
             self._results.load_state_dict(stored)
         folder = self._log_dir or absolute_folder(f"{_trainers_log_dir(args)}/glorot")
-        loop = Loop(kwargs["model"], kwargs["optimizer"], folder=folder)
-        loop.step, loop.planned_steps = state.global_step, state.max_steps
-        loop.loss_divisor, loop.ends_steps = args.gradient_accumulation_steps, True
-        self._monitor = DiagnosingMonitor("GlorotMonitor", loop, self._options, self._results)
-        self._enter(self._start)
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._enter(_begin_epoch, state.epoch or 0, kwargs["train_dataloader"])
+        def make_monitor(loop: Loop) -> DiagnosingMonitor:
+            loop.folder = lambda: folder
+            return DiagnosingMonitor("GlorotMonitor", loop, self._options, self._results)
+
+        self._begin(make_monitor, args, state, kwargs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._enter(lambda monitor: monitor.tracker.end_step())
-        if self._monitor and self._monitor.loop.should_stop:
-            control.should_training_stop = True
+        super().on_step_end(args, state, control)
         if control.should_save or control.should_evaluate:  # An evaluation can lead to a save.
             self._store_history(state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._store_history(state)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._end(None)
-
-    def _enter(self, action: Callable[..., Any], *arguments: Any) -> None:
-        if self._monitor:
-            self._monitor.enter(action, self._monitor, *arguments)
-
-    def _start(self, monitor: DiagnosingMonitor) -> None:
-        def before_batch(args: Any, kwargs: Any) -> None:
-            if args[0] is self._trainer:
-                epoch, index = monitor.loop.position
-                monitor.loop.position = epoch, index + 1
-                if self._trainer.accelerator.sync_gradients:
-                    monitor.tracker.expect_last_pass()
-                monitor.set_batch(dict(args[2] if len(args) > 2 else kwargs["inputs"]))
-
-        monitor.attachments.callback(before_termination(partial(self._end, SystemExit())))
-        if self._trainer:
-            monitor.attachments.patch(type(self._trainer), "training_step", before_batch)
-        monitor.start()
-        monitor.begin_step()
-
-    def _end(self, error: BaseException | None) -> None:
-        monitor, self._monitor = self._monitor, None
-        if monitor:
-            monitor.end(error)
 
     def _store_history(self, state: Any) -> None:
         """The Trainer writes its state into each checkpoint, and reads it back to resume."""
@@ -140,4 +170,4 @@ def _before_train(reference: Callable[[], GlorotCallback | None], args: Any, kwa
 def _after_train(reference: Callable[[], Any], error: BaseException | None) -> None:
     if callback := reference():
         callback._trainer = None
-        callback._end(error)
+        callback.end(error)

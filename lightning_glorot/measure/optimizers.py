@@ -1,6 +1,6 @@
 """The one view of optimizers. No other code reads ``param_groups``."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -58,6 +58,13 @@ class AdamPreconditioner(NamedTuple):
     stability_limit: float
 
 
+class ByHand:
+    """Stands in for the optimizer of a loop that changes its weights itself."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.param_groups = [{"params": [p for p in parameters if p.requires_grad]}]
+
+
 @dataclass
 class OptimizerView:
     """One or several optimizers, as the rest of the package sees them."""
@@ -76,6 +83,12 @@ class OptimizerView:
     def unwrapped(cls, given: Any) -> "OptimizerView":
         """Those that really update, without wrappers such as Accelerate's. There may be none."""
         return cls(list(dict.fromkeys(x for item in as_list(given) for x in _updaters(item))))
+
+    @property
+    def outermost(self) -> list[Optimizer]:
+        """Those that no other one holds."""
+        inner = {x for optimizer in self.optimizers for x in inner_optimizers(optimizer)}
+        return [x for x in self.optimizers if x not in inner and hasattr(x, "param_groups")]
 
     @cached_property
     def is_deepspeed(self) -> bool:
@@ -200,6 +213,15 @@ class OptimizerView:
         return found
 
     @property
+    def group_settings(self) -> list[dict[str, Any]]:
+        """Each group's number of weights and its numerical settings. Text could be a secret."""
+        return [
+            {"weights": sum(p.numel() for p in group["params"] if not nn.parameter.is_lazy(p))}
+            | {key: value for key, value in group.items() if _is_numerical(value)}
+            for group in self.groups
+        ]
+
+    @property
     def momenta(self) -> list[dict[str, Any]]:
         """For each group, the settings besides the learning rate that a scheduler may change."""
         return [{key: g[key] for key in ("momentum", "betas") if key in g} for g in self.groups]
@@ -263,6 +285,15 @@ def _is_deepspeeds(value: Any) -> bool:
 def _number(value: Any) -> float | None:
     """A setting may also be missing, or a function of the step."""
     return float(value) if isinstance(value, Real | Tensor) else None
+
+
+def _is_numerical(value: Any) -> bool:
+    items = value if isinstance(value, tuple | list) else [value]
+    return bool(items) and all(isinstance(item, int | float) for item in items)
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return OptimizerView([optimizer]).parameters
 
 
 def visible_gradients(optimizer: Optimizer) -> AbstractContextManager[Any]:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,8 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_glorot._utils.text import printable
-from lightning_glorot.diagnosis.display import summary_as_text
+from lightning_glorot._utils.text import quoted
 from lightning_glorot.diagnosis.evidence import Evidence
 from lightning_glorot.diagnosis.findings import Finding, level
 from lightning_glorot.diagnosis.history import History
@@ -25,6 +23,7 @@ from lightning_glorot.measure.training import RunState
 from lightning_glorot.measure.validation import Validation
 from lightning_glorot.monitoring.diagnosis_task import DiagnosisTask
 from lightning_glorot.monitoring.incident_keeper import IncidentKeeper
+from lightning_glorot.monitoring.last_word import LastWord
 from lightning_glorot.monitoring.loop import Loop
 from lightning_glorot.monitoring.monitor import Monitor
 from lightning_glorot.monitoring.non_finite_check import NonFiniteCheck
@@ -35,6 +34,7 @@ from lightning_glorot.monitoring.task import RunContext, Task
 from lightning_glorot.monitoring.validation_follower import ValidationFollower
 from lightning_glorot.viewer.report import report
 from lightning_glorot.writers.curves import Curves
+from lightning_glorot.writers.summary import summary_of
 
 # A healthy run may skip a step, so the diagnosis waits for the next. More in a row are no accident.
 _MOST_STEPS_TO_WAIT = 2
@@ -42,14 +42,19 @@ _STEPS_BETWEEN_READS = 20
 
 
 class DiagnosingMonitor(Monitor):
-    """It also diagnoses each measurement, and keeps a record of the steps between them."""
+    """It also diagnoses each measurement, and keeps a record of the steps between them.
+
+    Attributes:
+        last_word: It is filled in at the end, and shown then unless ``is_quiet``.
+    """
 
     def __init__(self, name: str, loop: Loop, options: Options, results: Results) -> None:
         super().__init__(name, loop, options, results, self._new_task)
         self._steps_waited = self._unread_steps = 0
         self._is_extra = self._has_stopped = False  # An extra measurement logs only findings.
+        self._has_seen_loss = False
         self._evidence: Evidence | None = None
-        self._reported: list[Finding] = []
+        self.is_quiet, self.last_word = False, LastWord()
         self._curves = Curves(options.every_n_steps, options.next_scheduled)
 
     @override
@@ -57,10 +62,11 @@ class DiagnosingMonitor(Monitor):
         super().start()
         loop, folder = self.loop, self.options.incident_dir
         self._record = StepRecorder(loop.model, loop.optimizers, loop.rank)
-        self._state, self._is_eager = RunState(self._record), self.run.is_eager()
+        self._state = RunState(self._record)
         self._incidents = IncidentKeeper(loop, folder, self._combine) if folder else None
         self._non_finite = NonFiniteCheck(self.run, self.options.trace_non_finite, self._new_rerun)
-        self.validation = ValidationFollower(self.run, self._judge_validation)
+        self.validation = ValidationFollower(self.run, self.results.facts, self._judge_validation)
+        self.results.facts.begin(loop.world_size)
 
     def state_dict(self) -> dict[str, Any]:
         """One rank may be asked alone, so the steps since the last read are as it has seen them."""
@@ -77,7 +83,7 @@ class DiagnosingMonitor(Monitor):
     def begin_step(self, is_late: bool = False) -> None:
         if self.loop.step >= self._due_step:
             super().begin_step(is_late)
-        if self._calls and self._is_eager:  # For the inputs, and in case a validation comes first.
+        if self._calls:  # For the inputs, and in case a validation comes first.
             self.validation.is_looking = self.loop.rank == 0
             self._calls.attach()
 
@@ -98,6 +104,8 @@ class DiagnosingMonitor(Monitor):
         if self._follower or self._task:
             self._measure_loss(loss, batch, factor, is_scaled)
         if batch is not None:
+            if not self._has_seen_loss:  # Until now we could not know that the batch would come.
+                self._record.inputs = None
             self.set_batch(batch)
         self._note_loss(loss, factor, is_scaled)
 
@@ -120,7 +128,7 @@ class DiagnosingMonitor(Monitor):
             super().after_backward()
         if self.tracker.expects_update:  # Nothing has unscaled or clipped the gradients yet.
             self._read_gradients(holds_scale=True)
-        elif self._calls and not self._follower and self._is_eager:
+        elif self._calls and not self._follower:
             self._calls.attach()  # For the inputs of the step's next batch.
 
     @override
@@ -134,6 +142,10 @@ class DiagnosingMonitor(Monitor):
             self._incidents.keep_weights()
 
     @override
+    def on_clipping(self, kind: str, limit: float, norm: Tensor | None) -> None:
+        self.results.facts.add_clipping(kind, limit, norm)
+
+    @override
     def _on_module(self, module: nn.Module, args: Sequence[Any], is_outermost: bool) -> None:
         validation, is_training = self.validation, torch.is_grad_enabled()
         if is_outermost:
@@ -143,8 +155,10 @@ class DiagnosingMonitor(Monitor):
             validation.is_looking = False
         if self._follower:
             super()._on_module(module, args, is_outermost)
-        record, wants_inputs = self._record, is_training and not self._expects_batch
-        if wants_inputs and record.inputs is None and record.note_inputs(args) and self._incidents:
+        record = self._record
+        wants_inputs = is_training and not (self._expects_batch and self._has_seen_loss)
+        is_noted = wants_inputs and record.inputs is None and record.note_inputs(args)
+        if is_noted and self._incidents and not self._expects_batch:
             self._incidents.keep_batch(args)
         wants_inputs &= record.inputs is None  # An inner module may get the first tensor.
         if self._calls and not (self._follower or wants_inputs or validation.is_following):
@@ -180,7 +194,7 @@ class DiagnosingMonitor(Monitor):
             self._postpone()
 
     def _note_loss(self, loss: Tensor, factor: float, is_scaled: bool) -> None:
-        loop, check = self.loop, self._non_finite
+        loop, check, self._has_seen_loss = self.loop, self._non_finite, True
         if self._incidents and self._record.inputs:
             self._incidents.on_loss()
         value = self._record.note_loss(loss, factor, is_scaled, self._is_observed, loop.position)
@@ -220,17 +234,22 @@ class DiagnosingMonitor(Monitor):
         """The ranks pool their latest steps, and learn whether a measurement is called for."""
         record, timeline = self._record, self.results.timeline
         share = record.rows(), self._non_finite.event is not None
+        fingerprints = record.fingerprints()
         timeline.blocks = record.block_names or timeline.blocks
         merge = partial(pool, timeline, is_measured, record.is_sharded)
         record.clear(choose_again=is_measured)
         reading: Reading = self._combine("end" if is_last else "record", share, merge)
         if not self.ranks.has_led:  # Any rank may be asked for its state.
             merge([(reading.rows, False)])
-        self._unread_steps, self._is_eager = 0, self.run.is_eager()
+        self._unread_steps = 0
+        self.results.facts.add_steps(reading.rows, fingerprints)
         if not self._logs_extra_step:
             self._measure_from(reading.verdict_step, is_logged=False)
-        points = self._curves.points(reading.rows)
-        self._write(lambda writer: writer.write_steps(reading.rows, points))
+        if len(reading.rows):
+            points = self._curves.points(reading.rows)
+            self._write(lambda writer: writer.write_steps(reading.rows, points))
+        if len(timeline.rows) and (metrics := self.results.metrics.take()):
+            self._write(lambda writer: writer.write_metrics(metrics))
         return reading
 
     def _report_non_finite(self) -> None:
@@ -268,6 +287,7 @@ class DiagnosingMonitor(Monitor):
         if result.new_findings or not self._is_extra:  # The logs keep to the user's steps.
             self._publish(result.diagnosis.snapshot, step)
             self._write(lambda writer: writer.write_scalars(result.curves, step))
+            self._write(lambda writer: writer.write_facts(self._facts(), step))
         self._report(result.new_findings, step)
         self._write_incidents(result.new_findings)
         error = next((f for f in result.diagnosis.findings if f.severity == "error"), None)
@@ -296,7 +316,6 @@ class DiagnosingMonitor(Monitor):
             findings, self.results.history = self._combine("verdict", None, self._judge_end)
             self._report_apart(findings)
             self._write_incidents(findings)
-        self._summarize()
 
     @override
     def _release(self, *, may_wait: bool) -> None:
@@ -325,7 +344,6 @@ class DiagnosingMonitor(Monitor):
         self._report(findings, self.loop.step)
 
     def _report(self, findings: list[Finding], step: int) -> None:
-        self._reported += findings if self.ranks.has_led else []
         if texts := {f"diagnosis/{finding.rule}": str(finding) for finding in findings}:
             self._write(lambda writer: writer.write_texts(texts, step))
         if diagnosis := self.results.diagnosis:
@@ -334,25 +352,29 @@ class DiagnosingMonitor(Monitor):
         for finding in findings:
             self._print(f"lightning-glorot, at step {step}:\n{finding}")
 
+    def _facts(self) -> dict[str, Any]:
+        return self.results.facts.to_dict(has_scaler=self.loop.may_skip_steps)
+
+    @override
     def _summarize(self) -> None:
-        """Only what this process has reported, so that a resumed run repeats nothing."""
+        results, word, has_failed = self.results, self.last_word, not self.attachments.is_live
+        if not (steps := max(self.loop.step, results.timeline.step + 1)):
+            return
+        found = results.history.findings, results.diagnosis, results.metrics.latest
+        word.summary, word.is_shown = summary_of(steps, *found, has_failed), self.loop.rank > 0
+        self._write(lambda writer: word.write(writer, self._facts()))
         self._write(lambda writer: writer.attach_report(lambda folder: report(folder).html))
-        if self._reported:
-            folder = self.writer and self.writer.run_folder
-            command = f"\nTo see them in a browser, run: glorot report {_quoted(folder)}"
-            self._print(summary_as_text(self._reported) + (command if folder else ""))
+        word.announce()
+        if not self.is_quiet:
+            self.guard_output("the terminal", word.show)
 
     def _write_incidents(self, findings: list[Finding]) -> None:
         write: Callable[[], object] | None
         if self._incidents and (write := self._incidents.prepare(findings, self.results.timeline)):
             command = "lightning-glorot: To see more, run: glorot diagnose "
-            self.guard_output("incident files", lambda: self._print(command + _quoted(write())))
+            self.guard_output("incident files", lambda: self._print(command + quoted(write())))
 
     def _print(self, text: str) -> None:
         """Rank 0 prints, and so does a rank that has had to judge without it."""
         if self.ranks.has_led:
             self.guard_output("the terminal", partial(self.loop.print, text))
-
-
-def _quoted(path: object) -> str:
-    return printable(shlex.quote(str(path)))

@@ -10,6 +10,7 @@ from lightning_glorot.diagnosis.evidence import Evidence
 from lightning_glorot.diagnosis.rules import COLLECTORS
 from lightning_glorot.diagnosis.tracking import Progress, track
 from lightning_glorot.measure.collectors.run import RunCollector
+from lightning_glorot.measure.collectors.step_facts import StepFactsCollector
 from lightning_glorot.measure.measurement import MeasurementOptions
 from lightning_glorot.measure.rank_results import LossKind, RankResults
 from lightning_glorot.measure.side_pass import SidePass
@@ -45,7 +46,9 @@ class DiagnosisTask(StatisticsTask):
             loop.optimizers, state, loop.planned_steps, loop.loss_scale(), loop.optimizer_source
         )
         measured = MeasurementOptions(
-            margin=options.margin, exact_histograms=options.exact_histograms, collectors=COLLECTORS
+            margin=options.margin,
+            exact_histograms=options.exact_histograms,
+            collectors=(*COLLECTORS, StepFactsCollector),
         )
         super().__init__(run, measured, training)
         self._results, self._silencer, self._may_postpone = results, options.silencer, may_postpone
@@ -62,6 +65,7 @@ class DiagnosisTask(StatisticsTask):
         loop, history, timeline = self.run.loop, self._results.history, self._results.timeline
         snapshot = replace(super().assemble(shares), step=self._step)
         evidence = Evidence.of(snapshot, shares)
+        self._results.facts.add_measurement(snapshot, evidence[StepFactsCollector])
         run = replace(evidence.run, rows=timeline.rows)
         if loop.may_skip_steps and evidence.loss.is_finite:  # The NaN was that of a skipped step.
             run = replace(run, non_finite=None)

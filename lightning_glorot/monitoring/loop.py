@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from lightning_glorot.capture.wrappers import unwrap
 from lightning_glorot.measure.optimizers import OptimizerView, as_list, wrappers_of
 from lightning_glorot.measure.side_pass import copy_for
 from lightning_glorot.writers.writer import Writer
+
+# Gives the folder for the logs. It is asked only once there is something to write.
+Folder = Callable[[], str | None]
 
 
 class Loop:
@@ -32,21 +35,24 @@ class Loop:
         can_repeat_step: Whether the model has a ``training_step`` that only computes a loss.
         flattens_parameters: Whether FSDP1 or DeepSpeed keeps the weights in flat buffers.
         loss_divisor: What the loop divides each loss by, for accumulation, before we see it.
+        was_given: Whether the user has named the optimizer, and so may have named a wrong one.
+        stream: Where the findings are printed.
         optimizer_source: Where the user's code makes the optimizers, if the loop knows that.
         planned_steps: The length of the run, likewise.
     """
 
     step, position, loss_divisor = 0, (-1, -1), 1
-    has_events = ends_steps = can_repeat_step = should_stop = False
+    has_events = ends_steps = can_repeat_step = should_stop = was_given = False
+    stream: Literal["stdout", "stderr"] = "stdout"
     optimizer_source: str | None = None
     planned_steps: int | None = None
     default_probe_batch: Callable[[], Any] | None = None
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, scaler: Any = None, folder: str | None = None
+        self, model: nn.Module, optimizer: Any, scaler: Any = None, folder: Folder = lambda: None
     ) -> None:
-        self.wrapper, self.model, self._folder = model, unwrap(model), folder
+        self.wrapper, self.model, self.folder = model, unwrap(model), folder
         self.optimizers = OptimizerView.unwrapped(optimizer)
         layers = [layer for item in as_list(optimizer) for layer in wrappers_of(item)]
         scalers = [scaler, *map(lightning_internals.scaler_behind, layers)]
@@ -105,16 +111,16 @@ class Loop:
 
     def open_writer(self, start: int, run_id: str | None, show: Callable[[str], None]) -> Writer:
         """The arguments are those of ``Writer``."""
-        folders = [] if self._folder is None else [self._folder]
+        folders = [folder] if (folder := self.folder()) else []
         return Writer(folders, [], show, start, run_id, self.settings())
 
     def print(self, text: str) -> None:
         """Show a finding to the user."""
-        show(text)
+        show(text, self.stream)
 
     def note(self, text: str) -> None:
         """Likewise, for what matters less."""
-        show(text)
+        show(text, self.stream)
 
     def stop(self) -> None:
         """Ask the loop to end after this step. All ranks are asked together."""

@@ -31,8 +31,8 @@ _PATIENCE = 64
 # No accumulation takes this many passes, so the loop must be stepping some other optimizer.
 _MOST_BACKWARD_PASSES = 4096
 _NO_UPDATE = (
-    "saw no update. Put the training loop inside the `with` block of watch, and pass the optimizer "
-    "whose step() it calls, also if it makes a new one. A step inside backward is not seen."
+    "saw no update. Call watch before the training loop, and leave the optimizer out or pass "
+    "the one whose step() the loop calls. A step made during the backward pass is not seen."
 )
 _CAPTURE = (
     "stayed out of the capture of a CUDA graph. The graph's replays run no Python, so it does not "
@@ -84,27 +84,38 @@ class Monitor:
         batches = BatchSource(options.probe_batch, options.loss_fn)
         self.run = RunContext(loop, batches, options.selection, self.ranks)
         self.tracker = StepTracker(
-            *(loop.model, loop.optimizers, loop.scaler, self, attachments),
+            *(loop.model, loop.optimizers, self, attachments),
             sees_updates=not loop.has_events,
             ends_steps=not loop.ends_steps,
         )
+        if loop.scaler:
+            self.tracker.follow_scaler(loop.scaler)
         if not loop.has_events:
-            events = self._on_module, self._on_return, self._on_clipping
+            events = self._on_module, self._on_return, self._on_gradients_changed
             self._calls = ModelCalls(loop.wrapper, attachments, *events)
 
     def end(self, error: BaseException | None = None) -> None:
         """Judge and write the last steps, and remove everything. The run may have ended badly."""
         try:
+            self.enter(lambda: self.tracker.look_for_hand_update())
             self.enter(self._finish, error)
+            self._summarize()
         finally:
-            self._release(may_wait=error is None)
-            self.attachments.close()
-            writer = self.writer
-            strict = self.options.strict and error is None
-            vars(self).clear()  # The hooks' cycles would keep the model until a collection.
-            if writer:
-                writer.close()
-                writer.report_failures(strict=bool(strict))
+            self._close(error)
+
+    def cancel(self) -> None:
+        """End a run that has turned out to be none, without a word."""
+        if ranks := getattr(self, "ranks", None):
+            ranks.cancel()
+        self._close(None)
+
+    def use_optimizers(self, optimizers: Sequence[Any]) -> None:
+        self.tracker.use(optimizers)
+        self.loop.has_one_update = len(optimizers) == 1
+
+    def use_scaler(self, scaler: Any) -> None:
+        self.loop.scaler = scaler
+        self.tracker.follow_scaler(scaler)
 
     def restart(self) -> None:
         """The results have been loaded. New files replace what the old hold from this step on."""
@@ -144,7 +155,8 @@ class Monitor:
     def on_backward(self, loss: Tensor, weight: Tensor | None) -> None:
         if self.tracker.backward_passes == _MOST_BACKWARD_PASSES and not self.loop.ends_steps:
             self._postpone()
-            self._say_once(_NO_UPDATE)
+            if self.loop.was_given:
+                self._say_once(_NO_UPDATE)
         if not self._is_observed:
             scale = self.loop.optimizers.own_loss_scale or 1
             self._measure_loss(loss, None, self.loop.loss_divisor / scale, True)
@@ -163,6 +175,9 @@ class Monitor:
         if self._task:
             with Hooks.paused():
                 self._task.before_update(optimizer)
+
+    def on_clipping(self, kind: str, limit: float, norm: Tensor | None) -> None:
+        pass
 
     def end_step(self, is_late: bool = False) -> None:
         if self._follower:
@@ -215,7 +230,7 @@ class Monitor:
     def _on_return(self) -> None:
         pass
 
-    def _on_clipping(self, tensors: Any) -> None:
+    def _on_gradients_changed(self, tensors: Any) -> None:
         """Read the gradients before the loop clips them, as Lightning's hook does."""
         if self._follower and self._task:
             with Hooks.paused():
@@ -271,6 +286,18 @@ class Monitor:
         everything = self.options.selection is not None
         self._write(lambda writer: writer.write(self.name, snapshot, step, everything=everything))
 
+    def _summarize(self) -> None:
+        """The run has ended, perhaps after the monitor has failed."""
+
+    def _close(self, error: BaseException | None) -> None:
+        self._release(may_wait=error is None)
+        self.attachments.close()
+        writer, strict = self.writer, self.options.strict and error is None
+        vars(self).clear()  # The hooks' cycles would keep the model until a collection.
+        if writer:
+            writer.close()
+            writer.report_failures(strict=bool(strict))
+
     def _finish(self, error: BaseException | None) -> None:
         if self._follower:
             self._stop_following()
@@ -280,7 +307,7 @@ class Monitor:
         self._abandon()
         if self.attachments.saw_capture:
             self._say_once(_CAPTURE)
-        elif self.tracker.misses_updates and not (self.loop.ends_steps or error):
+        elif self.tracker.misses_updates and self.loop.was_given and not error:
             self._say_once(_NO_UPDATE)
 
     def _stop_following(self) -> None:

@@ -102,7 +102,7 @@ class NonFiniteCheck:
             self._tracer.hooks.detach()
         if not self._suspected or self._weights or not self._has_bad_gradients():
             return False
-        if self._can_repeat:
+        if self._can_repeat and not self._loop.may_skip_steps:  # A scaler may have turned up.
             self._weights = [p.detach().clone() for p in self._loop.model.parameters()]
         return True
 

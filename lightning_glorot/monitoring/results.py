@@ -8,6 +8,8 @@ from lightning_glorot._utils.files import plain_values
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
 from lightning_glorot.diagnosis.history import History
 from lightning_glorot.diagnosis.timeline import Timeline
+from lightning_glorot.measure.facts import Facts
+from lightning_glorot.measure.metrics import Metrics
 from lightning_glorot.measure.snapshot import Snapshot
 
 
@@ -17,9 +19,12 @@ class Results:
     diagnosis: Diagnosis | None = None
     history: History = field(default_factory=History)
     timeline: Timeline = field(default_factory=Timeline)
+    facts: Facts = field(default_factory=Facts)
+    metrics: Metrics = field(default_factory=Metrics)
 
     def begin_new_run(self) -> None:
         self.history, self.timeline = History(run_id=uuid.uuid4().hex), Timeline()
+        self.facts, self.metrics = Facts(), Metrics()
 
     def state_dict(self) -> dict[str, Any]:
         """Only Python's own types, since it goes into the user's checkpoint."""

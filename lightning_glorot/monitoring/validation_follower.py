@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_glorot.measure.facts import Facts
 from lightning_glorot.measure.validation import Validation, ValidationPass
 from lightning_glorot.monitoring.task import RunContext
 
@@ -20,14 +21,19 @@ class ValidationFollower:
         is_looking: In a loop without events: whether the model's next call may be a validation.
     """
 
-    def __init__(self, run: RunContext, on_validation: Callable[[Validation], None]) -> None:
+    def __init__(
+        self, run: RunContext, facts: Facts, on_validation: Callable[[Validation], None]
+    ) -> None:
+        self._facts = facts
         self._run, self._loop, self._on_validation = run, run.loop, on_validation
         self._seen, self._last_step = 0, run.loop.step
         self._pass: ValidationPass | None = None
         self.is_looking = self.is_following = False
 
-    def begin(self) -> None:
-        """A validation is about to run its first batch."""
+    def begin(self, is_counted: bool = True) -> None:
+        """A validation is about to run its first batch. A trainer's sanity check is not counted."""
+        if is_counted:
+            self._facts.add_validation(self._loop.model.training, torch.is_grad_enabled())
         self._seen += 1
         is_due = self._seen <= _ALWAYS_FOLLOWED or self._seen.bit_count() == 1
         if is_due and self._loop.rank == 0 and self._run.is_eager():

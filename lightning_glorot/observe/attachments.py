@@ -55,9 +55,10 @@ class Attachments(ExitStack):
 
         return cast(Action, torch_internals.never_traced(entry))
 
-    def patch(self, owner: Any, name: str, before: Any, after: Any = None) -> None:
+    def patch(self, owner: Any, name: str, before: Any, after: Any = None, **kind: bool) -> None:
         """Surround a function of a module or a class, where torch offers no hook."""
-        self.callback(patch(owner, name, (self.guarded(before), after and self.guarded(after))))
+        around = self.guarded(before), after and self.guarded(after)
+        self.callback(patch(owner, name, around, **kind))
 
     def stay_out_of_export(self) -> None:
         endings = threading.local()
@@ -75,10 +76,15 @@ class Attachments(ExitStack):
         super().close()
 
 
-def patch(owner: Any, name: str, around: Around) -> Callable[[], None]:
-    """Returns what undoes it. All who patch a function share a wrapper, and leave in any order."""
+def patch(
+    owner: Any, name: str, around: Around, *, is_traceable: bool = False
+) -> Callable[[], None]:
+    """Returns what undoes it. All who patch a function share a wrapper, and leave in any order.
+
+    A compiled graph goes on through one that ``is_traceable``, and nobody hears of that call.
+    """
     with _Patch.lock:
-        shared = _Patch.installed.get((owner, name)) or _Patch(owner, name)
+        shared = _Patch.installed.get((owner, name)) or _Patch(owner, name, is_traceable)
         shared.listeners += (around,)
     return functools.partial(shared.remove, around)
 
@@ -90,20 +96,24 @@ class _Patch:
     lock = threading.RLock()
     _running: ClassVar[set[tuple[int, str]]] = set()
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: Any, name: str, is_traceable: bool) -> None:
         self.listeners: tuple[Around, ...] = ()
         self._owner, self._name, self._own = owner, name, vars(owner).get(name)
         original, running = getattr(owner, name), self._running
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_traceable and torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
             if (call := (threading.get_ident(), name)) in running:
                 return original(*args, **kwargs)
-            waiting, error = [], None
+            waiting, error, told = [], None, tuple[Around, ...]()
             try:
                 running.add(call)
-                for before, after in self.listeners:
-                    if before(args, kwargs):
-                        waiting.append(after)
+                while (listeners := self.listeners) is not told:  # One may add another.
+                    for listener in listeners:
+                        if listener not in told and listener[0](args, kwargs):
+                            waiting.append(listener[1])
+                    told = listeners
                 return original(*args, **kwargs)
             except BaseException as raised:
                 error = raised
@@ -114,7 +124,10 @@ class _Patch:
                     after(error)
                 del error  # Its traceback holds this frame.
 
-        self._wrapper = functools.wraps(original)(torch_internals.never_traced(wrapper))
+        torch_internals.never_compile_alone(wrapper.__code__)
+        self._wrapper = functools.wraps(original)(wrapper)
+        if not is_traceable:
+            torch_internals.never_traced(wrapper)
         setattr(owner, name, self._wrapper)
         self.installed[owner, name] = self
 

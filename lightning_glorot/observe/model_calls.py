@@ -84,10 +84,10 @@ class ModelCalls:
             if is_outermost := self._outermost is None:
                 self._outermost = module
             self._on_module(module, args, is_outermost)
-        elif unwrap(module) is self._model and not any(
-            module in w.modules() for w in self.wrappers
-        ):
-            self.wrappers.append(module)
+        elif (inner := unwrap(module)) in self._modules:
+            if inner is self._model and not any(module in w.modules() for w in self.wrappers):
+                self.wrappers.append(module)
+            self._on_module(inner, args, False)  # The hooks may not run inside this wrapper.
 
     def _leave(self, module: nn.Module, output: Any) -> None:
         if module is self._outermost and not this_thread.side_passes:

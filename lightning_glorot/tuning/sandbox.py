@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.source import is_users, is_users_module
+from lightning_glorot.capture.hooks import this_thread
 from lightning_glorot.capture.private_copy import (
     FILES,
     IMMUTABLE,
@@ -63,6 +64,7 @@ class Sandbox:
                 private.callback(assign, original)
                 assign(own)
             self._open.append(private)
+            this_thread.searches += 1
             try:
                 yield twin
             except ValueError as error:
@@ -73,6 +75,7 @@ class Sandbox:
                     "copy, so the search would change its file. Copy each row before changing it."
                 ) from error
             finally:
+                this_thread.searches -= 1
                 self._has_garbage |= self._open.pop().nbytes > _WORTH_COLLECTING
 
     def is_original(self, value: Any) -> bool:

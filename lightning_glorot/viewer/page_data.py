@@ -16,7 +16,7 @@ from lightning_glorot.writers.run_file import BINS, CURVES, HISTOGRAM, encode
 _BYTES_OF_VALUES, _BYTES_OF_HISTOGRAMS, _POINTS_OF_CURVES = 5_500_000, 5_500_000, 100_000
 # For one run: more would not show on a screen.
 _MOST_STEPS, _MOST_HISTOGRAM_STEPS, _MOST_POINTS = 120, 20, 2000
-_FEWEST_STEPS = 3
+_FEWEST_STEPS, _MOST_METRICS = 3, 24
 
 
 def page_data(runs: Sequence[Run]) -> dict[str, Any]:
@@ -46,16 +46,24 @@ def _lay_out(run: Run, share: float) -> dict[str, Any]:
     kept = _thinned(range(len(steps)), needed, room(_BYTES_OF_VALUES, scalars, 4, _MOST_STEPS))
     most = room(_BYTES_OF_HISTOGRAMS, histograms, HISTOGRAM.itemsize, _MOST_HISTOGRAM_STEPS)
     histogram_steps = [steps[index] for index in _thinned(kept, of_findings, most)]
-    curves, is_thinned = _curves(run, min(int(share * _POINTS_OF_CURVES), _MOST_POINTS))
+    rows, points = np.concatenate(run.steps), min(int(share * _POINTS_OF_CURVES), _MOST_POINTS)
+    curves = {name: _curve(rows["step"], rows[name], points) for name in CURVES}
+    shown = sorted(run.metrics.items(), key=lambda item: len(item[1]) < 2)[:_MOST_METRICS]
+    tables = {name: np.array(sorted(by_step.items())) for name, by_step in shown if by_step}
+    metrics = {name: _curve(rows[:, 0], rows[:, 1], points // 4) for name, rows in tables.items()}
+    is_thinned = len(rows) > points or any(len(by_step) > points // 4 for _, by_step in shown)
     missing = np.zeros((), HISTOGRAM)
     return {
         "name": run.name,
         "settings": run.settings,
         "verdict": run.verdict,
         "result": run.result,
-        "notes": run.notes + _left_out(len(steps), len(kept), len(histogram_steps), is_thinned),
+        "notes": run.notes
+        + _left_out(len(steps), len(kept), len(histogram_steps), is_thinned, len(run.metrics)),
         "names": names,
         "curves": curves,
+        "metrics": metrics,
+        "facts": run.facts,
         "steps": [steps[index] for index in kept],
         "values": {statistic: encode(grid[kept]) for statistic, grid in grids.items()},
         "histogramSteps": histogram_steps,
@@ -110,25 +118,22 @@ def _thinned(indices: Sequence[int], needed: set[int], most: int) -> list[int]:
     return sorted({*evenly_spaced(indices, max(most - len(needed), 2)), *needed})
 
 
-def _curves(run: Run, most: int) -> tuple[dict[str, Any], bool]:
+def _curve(steps: np.ndarray, values: np.ndarray, most: int) -> dict[str, str]:
     """Each stretch of a long curve keeps its lowest and its highest point."""
-    rows, curves, is_thinned = np.concatenate(run.steps), {}, False
-    for name in CURVES:
-        known = rows[~np.isnan(rows[name])]
-        if len(known) > max(most, 2):
-            size, is_thinned = math.ceil(2 * len(known) / max(most, 2)), True
-            stretches = np.pad(known[name], (0, -len(known) % size), "edge").reshape(-1, size)
-            starts = size * np.arange(len(stretches))
-            ends = [0, len(known) - 1]
-            known = known[
-                np.unique([*ends, *starts + stretches.argmin(1), *starts + stretches.argmax(1)])
-            ]
-        curves[name] = {"steps": encode(known["step"]), "values": encode(known[name])}
-    return curves, is_thinned
+    kept = np.flatnonzero(~np.isnan(values))
+    if len(kept) > max(most, 2):
+        size = math.ceil(2 * len(kept) / max(most, 2))
+        stretches = np.pad(values[kept], (0, -len(kept) % size), "edge").reshape(-1, size)
+        starts, ends = size * np.arange(len(stretches)), [0, len(kept) - 1]
+        kept = kept[
+            np.unique([*ends, *starts + stretches.argmin(1), *starts + stretches.argmax(1)])
+        ]
+    with np.errstate(over="ignore"):
+        return {"steps": encode(steps[kept]), "values": encode(values[kept].astype("<f4"))}
 
 
 def _left_out(
-    measured: int, kept: int, with_histograms: int, are_curves_thinned: bool
+    measured: int, kept: int, with_histograms: int, are_curves_thinned: bool, metrics: int
 ) -> list[str]:
     notes = {
         f"The heatmap shows {kept:,} of {measured:,} measurements, among them those of the "
@@ -139,5 +144,6 @@ def _left_out(
         "The curves keep only the lowest and the highest point of each short stretch.": (
             are_curves_thinned
         ),
+        f"The page shows {_MOST_METRICS} of the {metrics:,} metrics.": metrics > _MOST_METRICS,
     }
     return [note for note, applies in notes.items() if applies]

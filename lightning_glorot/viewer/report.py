@@ -7,9 +7,13 @@ from pathlib import Path
 
 from lightning_glorot._utils.errors import InputError, local_folder
 from lightning_glorot._utils.files import write_text
+from lightning_glorot._utils.text import printable
+from lightning_glorot.diagnosis.findings import finding_from_dict
 from lightning_glorot.viewer.html import as_html
 from lightning_glorot.viewer.logs import find_logs, read_logs
 from lightning_glorot.viewer.page_data import page_data
+from lightning_glorot.viewer.run import Run
+from lightning_glorot.writers.fact_words import as_line, metrics_in_words
 
 MOST_RUNS = 2000
 
@@ -22,11 +26,13 @@ class Report:
         html: The whole page.
         runs: The names of the runs on it.
         notes: What it leaves out, and which files were cut off.
+        text: Each run's findings, facts and latest metrics, for a terminal.
     """
 
     html: str
     runs: tuple[str, ...]
     notes: tuple[str, ...]
+    text: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to a file, which opens in any browser without a network."""
@@ -71,7 +77,16 @@ def report(*log_dirs: str | os.PathLike[str]) -> Report:
         raise _no_run(roots[0])
     data = page_data(runs)
     notes = (f"{run['name']}: {note}" for run in data["runs"] for note in run["notes"])
-    return Report(as_html(data).html, tuple(run.name for run in runs), tuple(notes))
+    names, text = tuple(run.name for run in runs), "\n\n".join(map(_as_text, runs))
+    return Report(as_html(data).html, names, tuple(notes), text)
+
+
+def _as_text(run: Run) -> str:
+    findings = [str(finding_from_dict(found)) for found in (run.verdict or {}).get("findings", ())]
+    latest = {name: by_step[max(by_step)] for name, by_step in run.metrics.items() if by_step}
+    rows = [*run.facts, *metrics_in_words(latest)]
+    verdict = "No fault was found." if run.verdict else "No diagnosis was logged."
+    return "\n".join([f"{printable(run.name)}:", *map(as_line, rows), *(findings or [verdict])])
 
 
 def _no_run(root: Path) -> InputError:

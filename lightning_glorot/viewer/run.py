@@ -24,6 +24,8 @@ class Run:
         columns: By statistic or histogram, and then by step.
         steps: The per-step record, in pieces.
         verdicts: The findings so far and what was checked, each time that they changed.
+        metrics: What the program has logged, by name and then by step.
+        facts: The latest, as labels with their text.
         result: What a sweep has recorded: ``values``, ``metrics`` and ``status``.
         notes: What the reader should know about these logs.
     """
@@ -33,6 +35,8 @@ class Run:
     columns: dict[str, dict[int, Column]] = field(default_factory=dict)
     steps: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, STEP)])
     verdicts: list[dict[str, Any]] = field(default_factory=list)
+    metrics: dict[str, dict[int, float]] = field(default_factory=dict)
+    facts: list[tuple[str, str]] = field(default_factory=list)
     result: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     run_id: str | None = None
@@ -49,6 +53,8 @@ class Run:
         """The run has been resumed from there."""
         for statistic, by_step in self.columns.items():
             self.columns[statistic] = {n: column for n, column in by_step.items() if n < step}
+        for name, values in self.metrics.items():
+            self.metrics[name] = {n: value for n, value in values.items() if n <= step}
         self.verdicts = [verdict for verdict in self.verdicts if verdict["step"] < step]
         steps = np.concatenate(self.steps)
         self.steps = [steps[steps["step"] < step]]

@@ -15,6 +15,7 @@ from lightning_glorot._utils.errors import check_version
 from lightning_glorot._utils.text import some
 from lightning_glorot.diagnosis.findings import finding_from_dict
 from lightning_glorot.viewer.run import Column, Run, axis_of
+from lightning_glorot.writers.fact_words import facts_in_words
 from lightning_glorot.writers.run_file import FORMAT_VERSION, HISTOGRAM, STEP, decode
 from lightning_glorot.writers.secrets import masked
 
@@ -93,6 +94,13 @@ def _add_record(run: Run, record: dict[str, Any], names: dict[str, list[str]]) -
             findings = [finding_from_dict(finding).to_dict() for finding in record["findings"]]
             lists = {key: record[key] for key in _LISTS_OF_A_VERDICT}
             run.verdicts.append({"step": int(record["step"]), "findings": findings, **lists})
+        case "metrics":
+            for step, values in record["rows"]:
+                for name, value in values.items():
+                    number = math.inf if value is None else float(value)
+                    run.metrics.setdefault(name, {})[int(step)] = number
+        case "facts":
+            run.facts = facts_in_words(record["facts"])
         case kind:
             raise ValueError(kind)
 

@@ -16,7 +16,9 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from lightning_glorot._utils.files import strict
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.metrics import Points
 from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
 from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
@@ -24,7 +26,7 @@ from lightning_glorot.statistics.histogram import Histogram
 from lightning_glorot.writers.log_file import LogFile
 from lightning_glorot.writers.secrets import masked
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LONGEST_SETTING = 200
 BINS = 48
 # A histogram has equal bins between its extremes, and its tallest bin has a height of 255.
@@ -84,6 +86,14 @@ class RunFile:
             not_checked=diagnosis.not_checked,
             not_measured=list(map(str, diagnosis.snapshot.not_measured)),
         )
+
+    def add_metrics(self, points: Points) -> None:
+        if points:
+            rows = [[step, strict(values)] for step, values in points]
+            self._append("metrics", rows=rows)
+
+    def add_facts(self, facts: dict[str, Any], step: int) -> None:
+        self._append_if_changed("facts", {"step": step}, facts=facts)
 
     def close(self) -> None:
         self._file.close()

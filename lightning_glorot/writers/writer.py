@@ -10,9 +10,12 @@ import numpy as np
 
 from lightning_glorot._utils.errors import contain, describe
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.metrics import Points
 from lightning_glorot.measure.snapshot import Snapshot, caveats
 from lightning_glorot.writers.events import EventFile
 from lightning_glorot.writers.run_file import RunFile
+from lightning_glorot.writers.secrets import masked
+from lightning_glorot.writers.summary import SUMMARY, save_summary
 from lightning_glorot.writers.tags import Tags
 from lightning_glorot.writers.trackers import Tracker, tracker_for
 
@@ -29,6 +32,9 @@ class Writer:
         loggers: Those of Lightning's loggers that do not read event files.
         show: Shows a note to the user.
         start, run_id, settings: As for ``RunFile``.
+
+    Attributes:
+        reopen: Given ``start``, it makes a writer that adds to this run after it has ended.
     """
 
     def __init__(
@@ -41,6 +47,9 @@ class Writer:
         settings: Mapping[str, Any],
     ) -> None:
         self.run_folder = folders[0] if folders else None
+        self.reopen = partial(
+            Writer, folders[:1], [], print, run_id=run_id, settings=masked(settings)
+        )
         self._event_files = list(map(EventFile, folders))
         self._run_files = [RunFile(folder, start, settings, run_id) for folder in folders[:1]]
         self._trackers, self._show = list(map(tracker_for, loggers)), show
@@ -93,7 +102,7 @@ class Writer:
         self._write_events(lambda file: file.add_texts(step, blocks))
         self._write_trackers(lambda tracker: tracker.add_texts(texts, step))
 
-    def write_steps(self, rows: np.ndarray, points: Sequence[tuple[int, dict[str, float]]]) -> None:
+    def write_steps(self, rows: np.ndarray, points: Points) -> None:
         """Rows of the record, and the points that they add to its curves."""
         self._write_run_file(lambda file: file.add_steps(rows))
         for step, scalars in points:
@@ -101,6 +110,16 @@ class Writer:
 
     def write_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
         self._write_run_file(lambda file: file.add_verdict(diagnosis, findings, step))
+
+    def write_metrics(self, points: Points) -> None:
+        self._write_run_file(lambda file: file.add_metrics(points))
+
+    def write_facts(self, facts: dict[str, Any], step: int) -> None:
+        self._write_run_file(lambda file: file.add_facts(facts, step))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        if folder := self.run_folder:
+            self._attempt(partial(save_summary, summary), folder, SUMMARY)
 
     def attach_report(self, make_page: Callable[[str], str]) -> None:
         """Give it to the loggers that take files. ``make_page`` gets the folder of the run."""

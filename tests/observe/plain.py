@@ -1,12 +1,15 @@
 """A small task in a plain loop, and what a monitor has recorded of it."""
 
+import json
 import signal
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from lightning_glorot import report
 from tests.helpers import nothing_is_hooked
@@ -49,6 +52,10 @@ def recorded(folder="logs", name="loss"):
     return list(curve(runs_in(report(folder))[-1], name).values())
 
 
+def summary(folder="logs"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
 def warned(monitor):
     return [finding.rule for finding in monitor.findings if finding.severity != "info"]
 
@@ -57,4 +64,5 @@ def nothing_is_attached(*optimizers):
     now = torch.Tensor.backward, torch.autograd.backward, torch.amp.GradScaler.update
     hooks = [o._optimizer_step_pre_hooks or o._optimizer_step_post_hooks for o in optimizers]
     handler = getattr(signal.getsignal(signal.SIGTERM), "__module__", "")
+    hooks += [_global_optimizer_pre_hooks, nn.modules.module._global_parameter_registration_hooks]
     return nothing_is_hooked() and now == ORIGINALS and not any(hooks) and "glorot" not in handler

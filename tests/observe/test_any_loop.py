@@ -36,6 +36,7 @@ class Features:
     skipped_batch: int | None
     exit: type[BaseException] | None
     steps: int
+    is_discovered: bool
 
 
 FEATURES = st.builds(
@@ -50,6 +51,7 @@ FEATURES = st.builds(
     skipped_batch=st.none() | st.integers(0, 5),
     exit=st.sampled_from([None, KeyboardInterrupt, ValueError]),
     steps=st.sampled_from([3, 7, 23]),
+    is_discovered=st.booleans(),
 )
 
 
@@ -78,8 +80,10 @@ def run(features, watching, folder=None):
         losses[step:] = losses[step:] or [total]
         return total
 
-    options = {"scaler": scaler, "log_dir": folder, "strict": True}
-    with suppress(features.exit or ()), watching(model, optimizer, **options) as monitor:
+    given = (
+        {} if features.is_discovered else {"model": model, "optimizer": optimizer, "scaler": scaler}
+    )
+    with suppress(features.exit or ()), watching(**given, log_dir=folder, strict=True) as monitor:
         for step in range(features.steps):
             for _ in range(features.unused_passes):
                 model(torch.randn(1, 8)).argmax()

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import evenly_spaced, is_sharded
-from lightning_glorot.measure.optimizers import OptimizerView
+from lightning_glorot.measure.optimizers import weights_of
 from lightning_glorot.measure.record.rows import MOST_BLOCKS
 
 WEIGHTS_IN_A_BLOCK = 16
@@ -72,11 +72,10 @@ class BlockSample:
     Only the parameters on the model's first device are read.
 
     Attributes:
-        held_by: For each optimizer, which of the gradients that are read belong to its update.
         weights: Views of a few weights of each watched block.
     """
 
-    def __init__(self, model: nn.Module, optimizers: OptimizerView) -> None:
+    def __init__(self, model: nn.Module) -> None:
         blocks = blocks_of(model)
         self.names = list(blocks)
         parameters = [p for block in blocks.values() for p in block if _is_readable(p)]
@@ -99,10 +98,6 @@ class BlockSample:
             [_VALUES_SAMPLED if r.stride else _local_size(r.parameter) for r in self._reads]
         )
         self._whole_counts = np.array([_local_size(read.parameter) for read in self._reads])
-        self.held_by: dict[Optimizer, set[int]] = {}
-        for optimizer in optimizers.optimizers:
-            held = set(OptimizerView([optimizer]).parameters)
-            self.held_by[optimizer] = {n for n, r in enumerate(self._reads) if r.parameter in held}
 
         watched = {n: block[0] for n, block in enumerate(readable) if block}
         self._watched = {n: p for n, p in watched.items() if _local_size(p)}
@@ -122,6 +117,11 @@ class BlockSample:
     def has_old_weights(self) -> bool:
         """Whether a parameter has been given new memory, which our views do not show."""
         return self._addresses != self._current_addresses()
+
+    def held_by(self, optimizer: Optimizer) -> set[int]:
+        """Which of the gradients that are read belong to its update."""
+        held = set(weights_of(optimizer))
+        return {n for n, read in enumerate(self._reads) if read.parameter in held}
 
     def read_gradients(self) -> tuple[list[int], Tensor | None]:
         """The positions of the parameters that have a gradient, and the norms of what is read."""

@@ -3,7 +3,9 @@
 The ``note`` methods run at every step, so they call as little as they can.
 """
 
+import functools
 import math
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,8 +28,8 @@ _INPUT_VALUES = 4096
 
 # A few numbers. From an accelerator the list is empty, until those of many steps are fetched.
 Values = list[float]
-# The norm of some inputs, how many they are, and whether they are integers.
-_Inputs = tuple[Values, int, bool]
+# The norm of some inputs, how many they are, whether they are integers, and their fingerprint.
+_Inputs = tuple[Values, int, bool, Values]
 # Which of the sample's gradients were there, their norms, whether those hold the loss scale, and
 # at a measured step the block and the norm of every gradient.
 _Gradients = tuple[list[int], Values, bool, tuple[list[int], Values] | None]
@@ -96,9 +98,13 @@ class StepRecorder:
             some = (
                 x.detach() if x.numel() == count else spread_sample(x.detach().contiguous(), count)
             )
-            norm = torch.linalg.vector_norm(some.float())
-            values = [norm.item()] if norm.is_cpu else self._later(norm)
-            self.inputs = values, count, not x.is_floating_point()
+            norm = torch.linalg.vector_norm(some := some.float())
+            if norm.is_cpu:
+                values, fingerprint = [norm.item()], [zlib.crc32(some.numpy().tobytes())]
+            else:
+                projections = (_directions(count, some.device) * some.flatten()).sum(1)
+                values, fingerprint = self._later(norm), self._later(projections)  # type: ignore[assignment]
+            self.inputs = values, count, not x.is_floating_point(), fingerprint  # type: ignore[assignment]
         return True
 
     def note_loss(
@@ -128,7 +134,7 @@ class StepRecorder:
         """
         step = self._step
         with torch_internals.without_function_modes():
-            sample = self._sample = self._sample or BlockSample(self._model, self._optimizers)
+            sample = self._sample = self._sample or BlockSample(self._model)
             if step.weights is None and sample.weights:
                 weights = torch.cat(sample.weights)
                 step.weights = weights.tolist() if weights.is_cpu else self._later(weights)
@@ -185,6 +191,11 @@ class StepRecorder:
                 self._fill_weights(rows, self._sample)
         return rows
 
+    def fingerprints(self) -> list[int]:
+        """After ``rows``: a number for each of their batches, which is equal for equal inputs."""
+        batches = (b for step in self._steps for b in step.batches if b.is_counted)
+        return [hash((*batch.inputs[0], *batch.inputs[3])) for batch in batches if batch.inputs]
+
     def clear(self, *, choose_again: bool) -> None:
         """Forget the steps. Parameters that are unfrozen or replaced need a new sample."""
         self._last_weights = self._steps[-1].weights if self._steps else None
@@ -211,6 +222,7 @@ class StepRecorder:
 
     def _fill_gradients(self, rows: np.ndarray, sample: BlockSample) -> None:
         table, unknown = [], [-1.0] * sample.size  # A norm that is NaN will be stored as infinity.
+        held_by = functools.cache(sample.held_by)
         for step in self._steps:
             table.append(row := unknown.copy())
             for optimizer, gradients in step.updates.items():
@@ -220,7 +232,7 @@ class StepRecorder:
                     read[0, present] = np.fmin(values, np.inf)
                     self._correct(sample, sample.block_norms(read)[0], *exact)
                 scale = step.scale[0] or math.nan if step.scale and holds_scale else 1
-                held = sample.held_by.get(optimizer, ())
+                held = held_by(optimizer)
                 for position, norm in zip(present, values, strict=True):
                     if position in held:
                         row[position] = norm / scale
@@ -266,7 +278,7 @@ def _fill_batches(rows: np.ndarray, steps: list[_Step]) -> None:
         highest, squares, count, is_integer = math.nan, 0.0, 0, False
         for batch in step.batches:
             if batch.inputs:
-                (norm,), size, is_integer = batch.inputs
+                (norm,), size, is_integer, _ = batch.inputs
                 squares, count = squares + (norm * norm if norm == norm else math.inf), count + size
             # A loss that the loop dropped, or did not name, counts only where there is no other.
             if not batch.loss or (rank := (batch.is_counted, batch.is_observed)) < best:
@@ -292,6 +304,12 @@ _COLUMNS = (
     *("step", "loss", "highest_loss", "epoch", "batch_idx"),
     *("input_size", "input_is_integer", "learning_rate", "loss_scale"),
 )
+
+
+@functools.lru_cache(64)
+def _directions(count: int, device: torch.device) -> Tensor:
+    """Two fixed vectors without any pattern. They are made on the device, which needs no wait."""
+    return torch.arange(2 * count, device=device).view(2, count).float().square().sin()
 
 
 def _main_tensor(batch: Any) -> Tensor | None:

@@ -14,8 +14,9 @@ function buffer(owner, key) {
   return known[key];
 }
 
-export function curve(run, name) {
-  const stored = run.curves[name];
+export function curve(run, name, kind = "curves") {
+  const stored = run[kind][name];
+  if (!Object.hasOwn(run[kind], name)) return { steps: [], values: [] };
   return {
     steps: [...new Float64Array(buffer(stored, "steps"))],
     values: [...new Float32Array(buffer(stored, "values"))],

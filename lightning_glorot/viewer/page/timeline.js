@@ -56,7 +56,7 @@ export function onsetLine(x, color) {
 }
 
 /** The curve, and a cross at its top wherever the value was NaN or inf. */
-function lines({ steps, values }, name, index, place, top) {
+export function lines({ steps, values }, name, index, place, top) {
   const broken = steps.filter((_, n) => !Number.isFinite(values[n]));
   const trace = (at, y) => ({
     x: at.map(place),

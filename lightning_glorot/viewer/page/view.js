@@ -4,7 +4,9 @@ import { stepAxis } from "glorot/charts";
 import { showComparison } from "glorot/comparison";
 import { showDetails } from "glorot/details";
 import { byId, element, fill } from "glorot/dom";
+import { showFacts } from "glorot/facts";
 import { showChosenCell, showHeatmaps } from "glorot/heatmap";
+import { showMetrics } from "glorot/metrics";
 import { faultsOf, indexAt, labelOf, profile } from "glorot/runs";
 import { scaleOf } from "glorot/scale";
 import { showTimeline } from "glorot/timeline";
@@ -45,6 +47,8 @@ export class View {
     byId("comparison").hidden = this.data.runs.length < 2;
     showVerdicts(this);
     showTimeline(this);
+    showMetrics(this);
+    showFacts(this);
     if (this.statistic) {
       this.settle();
       showHeatmaps(this);

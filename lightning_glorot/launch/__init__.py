@@ -1,0 +1,1 @@
+"""`glorot run`. Nothing here imports torch before the program does."""

@@ -1,0 +1,1 @@
+"""`watch`: monitors a program that has no callback, and finds what it trains."""
