@@ -51,7 +51,7 @@ def write_run(
         rows["step"], rows["loss"] = step + np.arange(steps_between), noise.random(steps_between)
         rows["loss"][0] = 1000 if index == spike_at else 1
         file.add_snapshot(snapshot(1000) if index == spike_at else usual[index % 7], step)
-        file.add_steps(rows)
+        file.add_steps(rows, {})
     finding = Finding("divergence", "warning", ("blocks.0",), "It broke.", "", {}, step=finding_at)
     file.add_verdict(diagnosis, [finding], finding_at)
     file.close()

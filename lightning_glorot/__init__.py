@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from lightning_glorot.measure.snapshot import Snapshot as Snapshot
     from lightning_glorot.models.mlp import MLP as MLP
     from lightning_glorot.training.learning_rate import find_learning_rate as find_learning_rate
+    from lightning_glorot.viewer.comparison.compare import compare as compare
     from lightning_glorot.viewer.report import report as report
     from lightning_glorot.watching.watch import watch as watch
 
@@ -60,6 +61,7 @@ _MODULE_OF = {
     "SmallImageNetDataModule": "datamodules.small_imagenet",
     "Snapshot": "measure.snapshot",
     "VarianceScaling": "initialization.strategies",
+    "compare": "viewer.comparison.compare",
     "diagnose": "diagnosis.diagnose",
     "find_learning_rate": "training.learning_rate",
     "initialize": "initialization.initialize",

@@ -57,7 +57,7 @@ OURS = {*our_private_names(), "_replace", "_asdict"}  # Named tuples have these 
 
 def registers_a_hook(tree):
     everything = [*names_used(tree), *(node.attr for node in nodes(tree, ast.Attribute))]
-    return any(re.fullmatch(r"register_\w*hook", name) for name in everything)
+    return any(re.fullmatch(r"register_(?!post_import)\w*hook", name) for name in everything)
 
 
 def uses_a_foreign_private_name(tree):

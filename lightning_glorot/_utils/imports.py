@@ -4,6 +4,13 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
+from wrapt import register_post_import_hook
+
+
+def after_import(name: str, action: Callable[[Any], None]) -> None:
+    """Give ``action`` this module: now if it is loaded, or else as soon as it has been."""
+    register_post_import_hook(action, name)
+
 
 def before_import(names: Collection[str], action: Callable[[], None]) -> None:
     """Run ``action`` once: now if one of these modules is loaded, or else just before it is."""

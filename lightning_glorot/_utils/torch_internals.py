@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from wrapt import register_post_import_hook
 
+from lightning_glorot._utils.imports import after_import
 from lightning_glorot._utils.tensors import is_sharded, tensors_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -353,7 +353,7 @@ def never_traced(function: Function) -> Function:
 @functools.cache
 def never_compile_alone(code: CodeType) -> None:
     """It may still be inlined. The compiler is slow to import, so this waits until it is there."""
-    register_post_import_hook(lambda module: module.skip_code(code), "torch._dynamo.eval_frame")
+    after_import("torch._dynamo.eval_frame", lambda module: module.skip_code(code))
 
 
 def holding(tensors: Iterable[Tensor]) -> nn.Module:

@@ -109,7 +109,7 @@ class LayerFinder:
         self.branch_ends: set[nn.Module | None] = set()
         self._names = {module: name for name, module in model.named_modules()}
         self._selection = selection
-        self._infers_batch = False
+        self.infers_batch = False
         self.model, self.is_live = model, live
         self._frames = [_Frame(model, 0)]
         self._layers: list[LayerCall] = []
@@ -124,6 +124,10 @@ class LayerFinder:
     def running_module(self) -> nn.Module:
         """The innermost module whose forward method is running. It may be another network's."""
         return self._frames[-1].module
+
+    @property
+    def is_in_module(self) -> bool:
+        return len(self._frames) > 1
 
     def on_entry(self, module: nn.Module, args: Sequence[Any]) -> None:
         """The model is about to run, or a part that no other part has called."""
@@ -173,7 +177,7 @@ class LayerFinder:
         for module in self._names:
             for tensor in (*filter(torch.is_tensor, vars(module).values()), *module.buffers(False)):
                 self.dataflow.mark(tensor)
-        self._infers_batch = True
+        self.infers_batch = True
 
     def run(self, function: Callable[[Any, Any], Any] | None, batch: Any) -> None:
         """Watch ``function(model, batch)``, or by default the loss."""
@@ -312,7 +316,7 @@ class LayerFinder:
         frame = self._frames[-1]
         self._running = None
         tensors = list(tensors_in((call.args, call.kwargs)))
-        if self._infers_batch and torch.is_grad_enabled() and not this_thread.side_passes:
+        if self.infers_batch and torch.is_grad_enabled() and not this_thread.side_passes:
             self._mark_as_batch(list(filter(self.dataflow.is_from_outside, tensors)))
         if applies_weights(call.name, tensors):
             self.on_weights(frame.module, tensors)

@@ -17,6 +17,7 @@ COMMANDS = {
     "diagnose": "Say why a model won't train, from one step or an incident file.",
     "find-lr": "Suggest a learning rate, from a few short trials.",
     "report": "Write one page that shows and compares runs.",
+    "compare": "Name the first thing that differs between two runs.",
     "sweep": "Run a config over a grid of values, and choose by validation.",
     "reproduce": "Run the experiments of a paper, and draw its figures.",
     "demo": "Train a network that fails, fix it, and compare the two runs.",
@@ -40,6 +41,10 @@ def main() -> None:
         from lightning_glorot.cli.running import run_program
 
         return run_program(sys.argv[2:])
+    if sys.argv[1] == "compare":
+        from lightning_glorot.cli.comparing import compare_folders
+
+        return compare_folders(sys.argv[2:])
     from lightning_glorot.cli.commands import run
 
     # As under ``python -m``, so that --model my.Module finds the user's own file.

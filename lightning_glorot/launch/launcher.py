@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wrapt import register_post_import_hook, wrap_function_wrapper
+from wrapt import wrap_function_wrapper
 
 from lightning_glorot._utils import lightning_internals
 from lightning_glorot._utils.errors import contain, describe
 from lightning_glorot._utils.folders import folders_in, numbered_folders
+from lightning_glorot._utils.imports import after_import
 from lightning_glorot.launch.program import Program, ProgramError
 
 SEVERITIES = ("info", "warning", "error")
@@ -38,8 +39,8 @@ class _Watching:
     ledger: Path
 
     def start(self) -> None:
-        register_post_import_hook(self._watch, "torch")
-        register_post_import_hook(self._follow_spawns, "multiprocessing.spawn")
+        after_import("torch", self._watch)
+        after_import("multiprocessing.spawn", self._follow_spawns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _start_in_child, (self.folder, self.is_numbered, self.ledger)
@@ -113,7 +114,7 @@ def _follow_lightnings_ranks(options: list[str]) -> None:
             wrap_function_wrapper(module, name, under_us)
 
     for package in ("lightning.fabric", "lightning_fabric"):
-        register_post_import_hook(follow, f"{package}.strategies.launchers.subprocess_script")
+        after_import(f"{package}.strategies.launchers.subprocess_script", follow)
 
 
 def _start_in_child(*fields: Any) -> None:

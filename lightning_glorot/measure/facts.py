@@ -1,7 +1,9 @@
 """What a run really did, added up as it goes. docs/facts.md describes each entry."""
 
 import math
+import operator
 from collections import Counter
+from itertools import filterfalse
 from statistics import median
 from typing import Any
 
@@ -31,24 +33,27 @@ class Facts:
     def begin(self, ranks: int) -> None:
         self._known |= {"seed": self._known.get("seed", torch.initial_seed()), "ranks": ranks}
 
-    def add_steps(self, rows: np.ndarray, fingerprints: list[int]) -> None:
+    def add_steps(self, rows: np.ndarray, batch_marks: list[int]) -> None:
         for name in ("loss", "learning_rate"):
-            if values := rows[name][~np.isnan(rows[name])].tolist():
+            if values := list(filterfalse(math.isnan, rows[name].tolist())):
                 known = self._known.setdefault(name, {})
                 known.setdefault("first", values[0])
                 known |= {"peak": max(*values, known.get("peak", -math.inf)), "last": values[-1]}
-        counted = fingerprints[: _MOST_BATCHES - self._batches]
+        counted = batch_marks[: _MOST_BATCHES - self._batches]
         self._batches += len(counted)
         self._distinct.update(counted)
-        self._count_clipping()
+        if self._clipped:
+            self._count_clipping()
 
     def add_clipping(self, kind: str, limit: Any, norm: Tensor | None) -> None:
         clipping = self._known.setdefault("clipping", {"calls": 0, "acted": 0})
         clipping["by"], clipping["limit"] = kind, float(limit)
         clipping["calls"] += 1
-        if norm is None:
+        if norm is None or clipping["acted"] is None:
             clipping["acted"] = None
-        else:
+        elif type(norm) is Tensor and norm.is_cpu:
+            clipping["acted"] += norm.item() > clipping["limit"]
+        else:  # Reading it now would wait for the device.
             self._clipped.append((norm, clipping["limit"]))
 
     def add_validation(self, is_training: bool, has_gradients: bool) -> None:
@@ -61,7 +66,8 @@ class Facts:
             known |= {"start": _scales(snapshot), **commit()}
         known |= {"model": step.model, "autocast": step.autocast or known.get("autocast")}
         for name, tensors in (("inputs", step.inputs), ("targets", step.targets)):
-            known[name] = _widened(known.get(name, []), tensors)
+            if not any(note.is_temporary for note in snapshot.not_measured):
+                known[name] = _widened(known.get(name, []), tensors)
         if step.loss_source:
             known.setdefault("loss", {})["source"] = step.loss_source
         classes = [
@@ -78,6 +84,7 @@ class Facts:
             known["model"] = model | self._weights.to_dict()
             known["precision"] = {
                 "weights": known["model"].pop("dtypes"),
+                "device": known["model"].pop("device"),
                 "autocast": known.pop("autocast"),
                 "loss_scaler": has_scaler,
             }
@@ -90,13 +97,11 @@ class Facts:
 
     def _count_clipping(self) -> None:
         clipped, self._clipped = self._clipped, []
-        if clipped and self._known["clipping"]["acted"] is not None:
+        if self._known["clipping"]["acted"] is not None:
             norms, limits = zip(*clipped, strict=True)
             with torch_internals.without_function_modes():
-                if not all(type(norm) is Tensor and norm.is_cpu for norm in norms):
-                    norms = tuple(to_host([local_values(n).float().flatten() for n in norms]))
-                acted = (norm.item() > limit for norm, limit in zip(norms, limits, strict=True))
-                self._known["clipping"]["acted"] += sum(acted)
+                values = to_host([local_values(norm).float().flatten() for norm in norms])
+            self._known["clipping"]["acted"] += sum(map(operator.gt, map(np.max, values), limits))
 
 
 class _Weights:

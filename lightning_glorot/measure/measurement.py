@@ -15,6 +15,7 @@ from lightning_glorot.capture.loss import scalar_loss
 from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin, NonFiniteTracer
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.measure.collectors.collector import Collector
+from lightning_glorot.measure.collectors.trace import TraceCollector
 from lightning_glorot.measure.not_measured import NotMeasured
 from lightning_glorot.measure.parameter_recorder import ParameterRecorder
 from lightning_glorot.measure.rank_results import BackwardPass, LossKind, RankResults
@@ -60,7 +61,9 @@ class Measurement:
         training: Training | None = None,
     ) -> None:
         self._model, self._options = model, options
-        self._tensors = TensorRecorder(options.exact_histograms)
+        self._tensors = TensorRecorder(
+            options.exact_histograms, sketches=TraceCollector in options.collectors
+        )
         self._weights = ParameterRecorder(model, selection, self._tensors, rank)
         self._losses: deque[Tensor] = deque(maxlen=_MOST_LOSSES)
         self._loss_kind = LossKind.NONE

@@ -9,15 +9,22 @@ from torch import Tensor
 from lightning_glorot._utils.tensors import local_values
 from lightning_glorot.statistics.catalog import STATISTICS
 from lightning_glorot.statistics.reduce import Measure, SummaryBatch
+from lightning_glorot.statistics.sketch import sample, sketch
 from lightning_glorot.statistics.statistic import Reads
 
 Reductions = dict[Reads | str, Any]
+_SKETCHED = (Reads.ACTIVATIONS, Reads.WEIGHTS, Reads.WEIGHT_GRADIENTS, Reads.UPDATE)
+
+
+def sketch_key(reads: Reads) -> str:
+    return f"sketch of {reads.value}"
 
 
 class TensorRecorder:
     """Holds a few numbers of each tensor on the device, until ``fetch`` copies all to the host."""
 
-    def __init__(self, exact_histograms: bool) -> None:
+    def __init__(self, exact_histograms: bool, *, sketches: bool = False) -> None:
+        self._sketched = _SKETCHED if sketches else ()
         self._batch = SummaryBatch(exact_histograms)
         self.borrowing = self._batch.borrowing
         self._readers = {
@@ -30,6 +37,15 @@ class TensorRecorder:
     ) -> None:
         """Record ``tensor * factor`` for a layer or parameter. The options are SummaryBatch's."""
         statistics = self._readers[reads]
+        if reads in self._sketched and len(values := sample(tensor)):
+            scale = (
+                factor.to(values.device, non_blocking=not values.is_cpu)
+                if isinstance(factor, Tensor)
+                else factor
+            )
+            self.measure(
+                owner, sketch_key(reads), sketch, values if scale is None else values * scale
+            )
         if not all(statistic.reduce for statistic in statistics.values()):
             self._batch.summarize((owner, reads), tensor, factor=factor, **options)
         for name, statistic in statistics.items():

@@ -29,11 +29,14 @@ class RunState:
     """What a monitor knows between measurements.
 
     Attributes:
+        is_first: Whether no measurement of this process has been judged yet.
         just_updated: The optimizers that stepped in the batch before.
         non_finite: A step with NaN or inf, for the next measurement to report.
     """
 
     recorder: StepRecorder
+    is_compiled: bool = False
+    is_first: bool = True
     just_updated: frozenset[Optimizer] = frozenset()
     non_finite: NonFiniteStep | None = None
 

@@ -1,5 +1,6 @@
 """Follows a validation batch that the user runs anyway."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,12 +11,19 @@ from typing_extensions import override
 
 from lightning_glorot._utils import torch_internals
 from lightning_glorot._utils.source import user_line
-from lightning_glorot._utils.tensors import is_sharded, is_signal, tensors_in
+from lightning_glorot._utils.tensors import (
+    first_signal,
+    is_plain,
+    is_sharded,
+    is_signal,
+    tensors_in,
+)
 from lightning_glorot.capture.call_listener import CallListener
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.capture.module_kinds import applies_weights
 from lightning_glorot.measure.batch_norm import Statistics, distance, is_comparable
 from lightning_glorot.measure.tensor_recorder import TensorRecorder
+from lightning_glorot.statistics.sketch import Sketched, sample, scaled, sketch
 
 
 class Dropout(NamedTuple):
@@ -33,6 +41,7 @@ class Validation:
         dropout: The first that was active.
         is_sampling: Whether the model ran twice on the same input, or three times on any.
         inputs: For the first module with weights, the mean and standard deviation of its input.
+        sketches: Of the model's input and of its output.
     """
 
     step: int
@@ -41,6 +50,7 @@ class Validation:
     is_sampling: bool
     statistics: list[Statistics] = field(default_factory=list)
     inputs: dict[str, list[float]] = field(default_factory=dict)
+    sketches: list[Sketched] = field(default_factory=list)
 
 
 class ValidationPass(CallListener):
@@ -50,7 +60,7 @@ class ValidationPass(CallListener):
         self._dropout: Dropout | None = None
         self._statistics: dict[str, Statistics] = {}
         self._first_input: tuple[nn.Module, Tensor] | None = None
-        self._repeats = 0
+        self._repeats, self._shapes = 0, dict[str, tuple[int, ...]]()
         self._is_sampling = self._has_seen_weights = False
 
     def note_input(self, module: nn.Module, args: Sequence[Any]) -> None:
@@ -59,6 +69,7 @@ class ValidationPass(CallListener):
         if x is None or x.is_nested or is_sharded(x):
             return
         if self._first_input is None:
+            self._sketch("input", x)
             self._first_input = module, x  # While we hold it, no other tensor gets its memory.
         elif module is self._first_input[0]:
             self._repeats += 1
@@ -70,6 +81,16 @@ class ValidationPass(CallListener):
         if module in self.names and self.running_name is None:
             self.note_input(module, args)
         super().enter(module, args)
+
+    @override
+    def leave(self, module: nn.Module, output: Any) -> None:
+        super().leave(module, output)
+        if (
+            module in self.names
+            and self.running_name is None
+            and (z := first_signal(output)) is not None
+        ):
+            self._sketch("output", z)
 
     @override
     def before_call(self, call: Call) -> None:
@@ -98,7 +119,18 @@ class ValidationPass(CallListener):
             for name, stored in self._statistics.items()
         ]
         inputs = {name: moments.tolist() for name, moments in found["inputs"].items()}
-        return Validation(step, planned_steps, self._dropout, self._is_sampling, statistics, inputs)
+        sketches = [
+            (name, shape, scaled(found["sketch"][name], math.prod(shape)))
+            for name, shape in self._shapes.items()
+        ]
+        return Validation(
+            step, planned_steps, self._dropout, self._is_sampling, statistics, inputs, sketches
+        )
+
+    def _sketch(self, name: str, tensor: Tensor) -> None:
+        if name not in self._shapes and is_plain(tensor) and tensor.numel() > 2:
+            self._shapes[name] = tuple(tensor.shape)
+            self._tensors.measure("sketch", name, sketch, sample(tensor))
 
 
 def _drops(call: Call) -> bool:

@@ -50,7 +50,7 @@ class DiagnosingMonitor(Monitor):
 
     def __init__(self, name: str, loop: Loop, options: Options, results: Results) -> None:
         super().__init__(name, loop, options, results, self._new_task)
-        self._steps_waited = self._unread_steps = 0
+        self._steps_waited = self._unread_steps = self._steps_taken = 0
         self._is_extra = self._has_stopped = False  # An extra measurement logs only findings.
         self._has_seen_loss = False
         self._evidence: Evidence | None = None
@@ -179,6 +179,7 @@ class DiagnosingMonitor(Monitor):
         step = run.loop.step
         self._is_extra = not (self._logs_extra_step or self.options.next_scheduled(step) == step)
         self._measure_from(math.inf, is_logged=False)
+        self._state.is_compiled = not run.is_eager()
         may_postpone = self._steps_waited < _MOST_STEPS_TO_WAIT
         return DiagnosisTask(run, self.options, self._state, self.results, may_postpone)
 
@@ -214,7 +215,7 @@ class DiagnosingMonitor(Monitor):
     def _complete_step(self, is_late: bool) -> None:
         loop, check = self.loop, self._non_finite
         self._state.just_updated = self._record.end_step(loop.step, is_late)
-        self._unread_steps += 1
+        self._unread_steps, self._steps_taken = self._unread_steps + 1, loop.step + 1
         if check.is_active:
             check.end_step()
         check.batch = None, None
@@ -234,7 +235,7 @@ class DiagnosingMonitor(Monitor):
         """The ranks pool their latest steps, and learn whether a measurement is called for."""
         record, timeline = self._record, self.results.timeline
         share = record.rows(), self._non_finite.event is not None
-        fingerprints = record.fingerprints()
+        batches, marks = record.marks()
         timeline.blocks = record.block_names or timeline.blocks
         merge = partial(pool, timeline, is_measured, record.is_sharded)
         record.clear(choose_again=is_measured)
@@ -242,12 +243,12 @@ class DiagnosingMonitor(Monitor):
         if not self.ranks.has_led:  # Any rank may be asked for its state.
             merge([(reading.rows, False)])
         self._unread_steps = 0
-        self.results.facts.add_steps(reading.rows, fingerprints)
+        self.results.facts.add_steps(reading.rows, batches)
         if not self._logs_extra_step:
             self._measure_from(reading.verdict_step, is_logged=False)
         if len(reading.rows):
             points = self._curves.points(reading.rows)
-            self._write(lambda writer: writer.write_steps(reading.rows, points))
+            self._write(lambda writer: writer.write_steps(reading.rows, marks, points))
         if len(timeline.rows) and (metrics := self.results.metrics.take()):
             self._write(lambda writer: writer.write_metrics(metrics))
         return reading
@@ -274,6 +275,9 @@ class DiagnosingMonitor(Monitor):
         result, check = self._combine("measurement", share, task.assemble), self._non_finite
         self._evidence = getattr(task, "evidence", None) or self._evidence
         self._state.non_finite = check.event = check.rerun = None
+        self._state.is_first &= isinstance(result, Snapshot)
+        if fingerprints := getattr(task, "fingerprints", None):
+            self._write(lambda writer: writer.write_fingerprints(fingerprints, step))
         if isinstance(result, Snapshot):
             self._publish(result, step)
             self._steps_waited += 1
@@ -327,6 +331,8 @@ class DiagnosingMonitor(Monitor):
     def _judge_validation(self, validation: Validation) -> None:
         history = self.results.history
         history.validations += 1
+        if steps := self._steps_taken:
+            self._write(lambda writer: writer.write_validation(validation, steps))
         self._report_apart(track_validation(validation, history, self.options.silencer))
 
     def _judge_end(self, shares: list[None]) -> tuple[list[Finding], History]:

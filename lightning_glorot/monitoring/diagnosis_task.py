@@ -11,6 +11,8 @@ from lightning_glorot.diagnosis.rules import COLLECTORS
 from lightning_glorot.diagnosis.tracking import Progress, track
 from lightning_glorot.measure.collectors.run import RunCollector
 from lightning_glorot.measure.collectors.step_facts import StepFactsCollector
+from lightning_glorot.measure.collectors.trace import TraceCollector
+from lightning_glorot.measure.fingerprints import Fingerprints, fingerprints_of
 from lightning_glorot.measure.measurement import MeasurementOptions
 from lightning_glorot.measure.rank_results import LossKind, RankResults
 from lightning_glorot.measure.side_pass import SidePass
@@ -31,6 +33,7 @@ class DiagnosisTask(StatisticsTask):
 
     Attributes:
         evidence: What the rules were given, on the rank that ran them.
+        fingerprints: Those of the step, likewise.
     """
 
     def __init__(
@@ -48,16 +51,18 @@ class DiagnosisTask(StatisticsTask):
         measured = MeasurementOptions(
             margin=options.margin,
             exact_histograms=options.exact_histograms,
-            collectors=(*COLLECTORS, StepFactsCollector),
+            collectors=(*COLLECTORS, StepFactsCollector, TraceCollector),
         )
         super().__init__(run, measured, training)
         self._results, self._silencer, self._may_postpone = results, options.silencer, may_postpone
         self.evidence: Evidence | None = None
+        self.fingerprints: Fingerprints | None = None
+        self._is_first, self._is_rerun = state.is_first, False
         self._step, self._learning_rate = loop.step, loop.optimizers.learning_rate
 
     def trace(self, side: SidePass | None) -> NonFiniteOrigin | None:
         """In place of ``begin``: run the batch that gave NaN again, if there is one to run."""
-        self._measurement = self._new_measurement(live=False)
+        self._measurement, self._is_rerun = self._new_measurement(live=False), True
         return self._measurement.trace(side) if side else None
 
     @override
@@ -65,6 +70,9 @@ class DiagnosisTask(StatisticsTask):
         loop, history, timeline = self.run.loop, self._results.history, self._results.timeline
         snapshot = replace(super().assemble(shares), step=self._step)
         evidence = Evidence.of(snapshot, shares)
+        if not self._is_rerun:
+            found = fingerprints_of(snapshot, shares[0])
+            self.fingerprints = found if self._is_first else found.compact()
         self._results.facts.add_measurement(snapshot, evidence[StepFactsCollector])
         run = replace(evidence.run, rows=timeline.rows)
         if loop.may_skip_steps and evidence.loss.is_finite:  # The NaN was that of a skipped step.

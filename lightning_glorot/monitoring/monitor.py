@@ -299,10 +299,9 @@ class Monitor:
             writer.report_failures(strict=bool(strict))
 
     def _finish(self, error: BaseException | None) -> None:
-        if self._follower:
-            self._stop_following()
-        # The loop has ended before its other optimizers stepped, or before any did.
-        if error is None and (self.tracker.is_mid_step or self.loop.has_events):
+        if self.tracker.is_mid_step and not self.loop.ends_steps:  # Other optimizers were to come.
+            self.tracker.end_step()
+        if error is None and self.loop.has_events:  # It may have been waiting for an update.
             self._conclude()
         self._abandon()
         if self.attachments.saw_capture:

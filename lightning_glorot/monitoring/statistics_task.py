@@ -78,6 +78,7 @@ class StatisticsTask(Task):
     @override
     def before_update(self, optimizer: Optimizer) -> None:
         self._end_passes()
+        self._measurement.recorder.hooks.follow_functions(False)  # An update has no layers.
         if optimizer in self._updated:
             return
         self._updated.add(optimizer)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_glorot.diagnosis.findings import Finding
 from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS
 from lightning_glorot.statistics.catalog import PANELS
@@ -50,7 +51,7 @@ def read_event_files(name: str, paths: Sequence[Path]) -> Run | None:
     rows = [
         (step, *(c.get(name, math.nan) for name in columns)) for step, c in sorted(curves.items())
     ]
-    run.steps = [np.array(rows, STEP)]
+    run.add_steps(np.array(rows, STEP))
     run.verdicts = [
         {"findings": findings[: n + 1], "step": f["step"]} for n, f in enumerate(findings)
     ]
@@ -74,6 +75,7 @@ def _finding(text: str, step: int) -> dict[str, Any]:
         label = line[:9].strip() or label
         rows[label] = f"{rows[label]} {line[9:]}".strip()
     severity, _, rule = heading.partition(" ")
+    later = rows["hence"].split(", ") if rows["hence"] else []
     return {
         "rule": rule.strip(),
         "severity": severity.lower(),
@@ -81,7 +83,7 @@ def _finding(text: str, step: int) -> dict[str, Any]:
         "message": rows["what"],
         "remedy": rows["fix"],
         "values": {},
-        "consequences": [{"rule": rule} for rule in rows["hence"].split(", ") if rule],
+        "consequences": [Finding(name, severity.lower(), (), "").to_dict() for name in later],
         "step": step,
         "source": rows["line"] or None,
     }

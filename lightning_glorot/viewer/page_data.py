@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.tensors import evenly_spaced
 from lightning_glorot.measure.snapshot import HISTOGRAMS
 from lightning_glorot.statistics.catalog import PANELS
+from lightning_glorot.viewer.comparison.compare import compare_runs
 from lightning_glorot.viewer.run import Run, axis_of
+from lightning_glorot.writers.fact_words import facts_in_words
 from lightning_glorot.writers.run_file import BINS, CURVES, HISTOGRAM, encode
 
 # For all runs together, before Base64 adds a third.
 _BYTES_OF_VALUES, _BYTES_OF_HISTOGRAMS, _POINTS_OF_CURVES = 5_500_000, 5_500_000, 100_000
 # For one run: more would not show on a screen.
 _MOST_STEPS, _MOST_HISTOGRAM_STEPS, _MOST_POINTS = 120, 20, 2000
+# Of more runs than the first, only so many are compared, and only with the first run.
+_ALL_PAIRS_UP_TO, _MOST_COMPARED = 8, 32
 _FEWEST_STEPS, _MOST_METRICS = 3, 24
 
 
@@ -26,7 +32,32 @@ def page_data(runs: Sequence[Run]) -> dict[str, Any]:
     }
     histograms = {name: axis_of(name) for name in HISTOGRAMS}
     laid_out = [_lay_out(run, 1 / len(runs)) for run in runs]
-    return {"statistics": statistics, "histograms": histograms, "bins": BINS, "runs": laid_out}
+    pairs = (
+        combinations(range(len(runs)), 2)
+        if len(runs) <= _ALL_PAIRS_UP_TO
+        else ((0, n) for n in range(1, min(len(runs), _MOST_COMPARED)))
+    )
+    comparisons = {f"{a} {b}": _comparison(runs[a], runs[b]) for a, b in pairs}
+    return {
+        "statistics": statistics,
+        "histograms": histograms,
+        "bins": BINS,
+        "runs": laid_out,
+        "comparisons": comparisons,
+    }
+
+
+def _comparison(first: Run, second: Run) -> dict[str, Any]:
+    try:
+        found = compare_runs(first, second)
+    except InputError as error:
+        return {"headline": str(error), "rows": [], "step": None, "layers": []}
+    return {
+        "headline": found.headline,
+        "rows": found.rows,
+        "step": found.step,
+        "layers": found.layers[:5],
+    }
 
 
 def _lay_out(run: Run, share: float) -> dict[str, Any]:
@@ -63,7 +94,7 @@ def _lay_out(run: Run, share: float) -> dict[str, Any]:
         "names": names,
         "curves": curves,
         "metrics": metrics,
-        "facts": run.facts,
+        "facts": facts_in_words(run.facts),
         "steps": [steps[index] for index in kept],
         "values": {statistic: encode(grid[kept]) for statistic, grid in grids.items()},
         "histogramSteps": histogram_steps,

@@ -13,7 +13,7 @@ from lightning_glorot.viewer.html import as_html
 from lightning_glorot.viewer.logs import find_logs, read_logs
 from lightning_glorot.viewer.page_data import page_data
 from lightning_glorot.viewer.run import Run
-from lightning_glorot.writers.fact_words import as_line, metrics_in_words
+from lightning_glorot.writers.fact_words import as_line, facts_in_words, metrics_in_words
 
 MOST_RUNS = 2000
 
@@ -84,7 +84,7 @@ def report(*log_dirs: str | os.PathLike[str]) -> Report:
 def _as_text(run: Run) -> str:
     findings = [str(finding_from_dict(found)) for found in (run.verdict or {}).get("findings", ())]
     latest = {name: by_step[max(by_step)] for name, by_step in run.metrics.items() if by_step}
-    rows = [*run.facts, *metrics_in_words(latest)]
+    rows = [*facts_in_words(run.facts), *metrics_in_words(latest)]
     verdict = "No fault was found." if run.verdict else "No diagnosis was logged."
     return "\n".join([f"{printable(run.name)}:", *map(as_line, rows), *(findings or [verdict])])
 

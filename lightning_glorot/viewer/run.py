@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_glorot.measure.fingerprints import Fingerprints, Table
 from lightning_glorot.statistics.catalog import PARAMETER_STATISTICS
-from lightning_glorot.writers.run_file import STEP
+from lightning_glorot.writers.run_file import MARKS, STEP
 
 
 class Column(NamedTuple):
@@ -25,7 +26,9 @@ class Run:
         steps: The per-step record, in pieces.
         verdicts: The findings so far and what was checked, each time that they changed.
         metrics: What the program has logged, by name and then by step.
-        facts: The latest, as labels with their text.
+        marks: The checksums that go with ``steps``.
+        fingerprints: By step.
+        validations: By the number of steps before it, the sketches and the line of any dropout.
         result: What a sweep has recorded: ``values``, ``metrics`` and ``status``.
         notes: What the reader should know about these logs.
     """
@@ -36,7 +39,10 @@ class Run:
     steps: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, STEP)])
     verdicts: list[dict[str, Any]] = field(default_factory=list)
     metrics: dict[str, dict[int, float]] = field(default_factory=dict)
-    facts: list[tuple[str, str]] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    marks: list[np.ndarray] = field(default_factory=lambda: [np.zeros(0, MARKS)])
+    fingerprints: dict[int, Fingerprints] = field(default_factory=dict)
+    validations: dict[int, tuple[Table, str | None]] = field(default_factory=dict)
     result: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     run_id: str | None = None
@@ -57,7 +63,15 @@ class Run:
             self.metrics[name] = {n: value for n, value in values.items() if n <= step}
         self.verdicts = [verdict for verdict in self.verdicts if verdict["step"] < step]
         steps = np.concatenate(self.steps)
-        self.steps = [steps[steps["step"] < step]]
+        self.steps, self.marks = (
+            [x[steps["step"] < step]] for x in (steps, np.concatenate(self.marks))
+        )
+        self.fingerprints = {n: found for n, found in self.fingerprints.items() if n < step}
+        self.validations = {n: found for n, found in self.validations.items() if n <= step}
+
+    def add_steps(self, rows: np.ndarray, marks: np.ndarray | None = None) -> None:
+        self.steps.append(rows)
+        self.marks.append(np.zeros(len(rows), MARKS) if marks is None else marks)
 
 
 def axis_of(statistic: str) -> str:

@@ -14,9 +14,12 @@ import numpy as np
 from lightning_glorot._utils.errors import check_version
 from lightning_glorot._utils.text import some
 from lightning_glorot.diagnosis.findings import finding_from_dict
+from lightning_glorot.measure.collectors.trace import Operation
+from lightning_glorot.measure.fingerprints import Fingerprints, Table
+from lightning_glorot.statistics.sketch import WIDTH
 from lightning_glorot.viewer.run import Column, Run, axis_of
 from lightning_glorot.writers.fact_words import facts_in_words
-from lightning_glorot.writers.run_file import FORMAT_VERSION, HISTOGRAM, STEP, decode
+from lightning_glorot.writers.run_file import FORMAT_VERSION, HISTOGRAM, MARKS, STEP, decode
 from lightning_glorot.writers.secrets import masked
 
 _BASE64 = f"{string.ascii_letters}{string.digits}+/".encode()
@@ -88,8 +91,17 @@ def _add_record(run: Run, record: dict[str, Any], names: dict[str, list[str]]) -
             for statistic, column in columns.items():
                 run.add(statistic, step, column)
         case "steps":
-            _count(record["rows"], STEP)
-            run.steps.append(decode(record["rows"], STEP))
+            count, marks = _count(record["rows"], STEP), record.get("marks")
+            run.add_steps(
+                decode(record["rows"], STEP), marks and decode(marks, MARKS).reshape(count)
+            )
+        case "rows":
+            names[f"rows of {record['table']}"] = _rows(record)
+        case "fingerprints":
+            run.fingerprints[int(record["step"])] = _fingerprints(record, names)
+        case "validation":
+            table = _table(record["sketches"], _rows(record))
+            run.validations[int(record["step"])] = table, record["source"]
         case "verdict":
             findings = [finding_from_dict(finding).to_dict() for finding in record["findings"]]
             lists = {key: record[key] for key in _LISTS_OF_A_VERDICT}
@@ -100,9 +112,29 @@ def _add_record(run: Run, record: dict[str, Any], names: dict[str, list[str]]) -
                     number = math.inf if value is None else float(value)
                     run.metrics.setdefault(name, {})[int(step)] = number
         case "facts":
-            run.facts = facts_in_words(record["facts"])
+            facts_in_words(record["facts"])
+            run.facts = record["facts"]
         case kind:
             raise ValueError(kind)
+
+
+def _rows(record: dict[str, Any]) -> Any:
+    return list(map(str, record["names"])), [tuple(map(int, shape)) for shape in record["shapes"]]
+
+
+def _table(text: str, rows: Any) -> Table:
+    return Table(rows[0], rows[1], decode(text, "<f4").reshape(len(rows[0]), WIDTH).astype(float))
+
+
+def _fingerprints(record: dict[str, Any], names: dict[str, Any]) -> Fingerprints:
+    operations = [Operation(*fields) for fields in record["operations"]]
+    operations = [op._replace(source=record["lines"][op.source]) for op in operations]
+    unnamed = [""] * len(operations), [()] * len(operations)
+    tables = {
+        name: _table(text, names.get(f"rows of {name}", unnamed))
+        for name, text in record["tables"].items()
+    }
+    return Fingerprints(tables, int(record["examples"]), record["is_compact"], operations)
 
 
 def _column(text: str, dtype: np.dtype, names: dict[str, list[str]], axis: str) -> Column:

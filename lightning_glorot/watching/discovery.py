@@ -1,7 +1,7 @@
 """Finds the runs of a program from what it does.
 
 A run starts at the first pass through trainable weights that belong to no other. Until its first
-backward pass it is only a guess, which a better one replaces without a word.
+step it is only a guess, which a better one replaces without a word.
 """
 
 import gc
@@ -74,7 +74,7 @@ class Discovery:
 
         def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if id(optimizer) not in self._settled:
-                on_step(optimizer)
+                on_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
         attachments.callback(unfollow_modules, self)
         attachments.stay_out_of_export()
@@ -103,9 +103,9 @@ class Discovery:
     def next_run(self) -> Run:
         """One that has not begun and has no monitor."""
         for run in self._own_runs():
-            if not run.has_begun:
+            if not run.has_stepped:
                 run.cancel()
-        if self.runs[-1].has_begun or self.runs[-1].monitor:
+        if self.runs[-1].has_stepped or self.runs[-1].monitor:
             self.runs.append(Run(self._settings))
         return self.runs[-1]
 
@@ -153,22 +153,21 @@ class Discovery:
             return
         self._claimed |= ids_of(module.modules())
         if weights := [weight for weight in module.parameters() if weight.requires_grad]:
-            self._claim(weights, module)
+            self._claim(weights, module, is_late=False)
 
     def _on_backward(self, args: Any, kwargs: Any) -> None:
         self._settle()
         losses = list(tensors_in(args[:1] or kwargs.get("tensors")))
         first = next((x for x in graph_leaves(losses) if isinstance(x, nn.Parameter)), None)
-        optimizers = (
-            x
-            for run in self.runs
-            if run.monitor and run.has_begun
-            for x in run.monitor.loop.optimizers.optimizers
-        )
-        if not any(id(first) in ids_of(weights_of(x)) for x in optimizers):
-            self._claim(list(graph_leaves(losses)), None)
+        live = (run.monitor.loop for run in self.runs if run.monitor and run.has_stepped)
+        if not any(id(first) in ids_of(loop.optimizers.parameters) for loop in live):
+            self._claim(list(graph_leaves(losses)), None, is_late=True)
 
-    def _on_step(self, optimizer: Optimizer) -> None:
+    def _on_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if has_closure:  # Its passes are still to come, and may show that a guess was wrong.
+            for guess in self._own_runs():
+                if not (guess.has_stepped or guess.is_likely):
+                    guess.cancel()
         live = [run.monitor for run in self.runs if run.monitor and run.monitor.attachments.is_live]
         known = [
             part
@@ -180,7 +179,9 @@ class Discovery:
             weights = weights_of(optimizer)
             if not self._run_of(ids_of(weights)):
                 self._unused[optimizer] = None
-            if (run := self._claim(weights, None)) and optimizer not in run.optimizers:
+            if (
+                run := self._claim(weights, None, is_late=not has_closure)
+            ) and optimizer not in run.optimizers:
                 self._adopt(run, optimizer)
         self._unused.pop(optimizer, None)
         self._settled.add(id(optimizer))
@@ -191,8 +192,13 @@ class Discovery:
             run.monitor.enter(run.monitor.use_scaler, args[0])
             self._at_scale.close()
 
-    def _claim(self, weights: Sequence[Tensor], called: nn.Module | None) -> Run | None:
-        """The run that trains these weights. It is started, or started again, if need be."""
+    def _claim(
+        self, weights: Sequence[Tensor], called: nn.Module | None, *, is_late: bool
+    ) -> Run | None:
+        """The run that trains these weights. It is started, or started again, if need be.
+
+        ``is_late`` says that the step's forward pass is gone.
+        """
         ids = ids_of(weights)
         if not ids or (
             self._model is not None and ids.isdisjoint(ids_of(self._model.parameters()))
@@ -202,21 +208,17 @@ class Discovery:
         unused, run = self._unused_optimizers(), self._run_of(ids)
         holders = [x for x in unused if not ids.isdisjoint(ids_of(weights_of(x)))]
         if run and (model := run.model) is not None:
-            new = [w for x in holders if x not in run.optimizers for w in weights_of(x)]
-            is_another = new and (
-                not run.has_begun
-                or run.has_new_weights()
-                or (not run.monitor and ids_of(new) - ids_of(model.parameters()))
-            )
-            if not is_another:
+            if not run.is_superseded_by(weights, holders):
                 if not run.monitor:
                     self.next_run()
-                    self._start(run, model, run.optimizers or holders, called)
+                    self._start(run, model, run.optimizers or holders, is_late)
                 return run
-            if run.has_begun:
+            if run.has_stepped:
                 run.end()
-        elif not holders and called is not None and any(r.monitor for r in self._own_runs()):
-            return None  # A teacher, say. If it is trained, its backward pass will show that.
+        elif not holders and any(
+            r.monitor and (called is not None or r.is_likely) for r in self._own_runs()
+        ):
+            return None  # A teacher, say. If it is trained, a later backward pass will show that.
         if not self._may_start():
             return None
         if len(unused) > 1:  # Some may be garbage that waits for a collection.
@@ -232,11 +234,11 @@ class Discovery:
             model = model_of(
                 [w for x in unused for w in weights_of(x)] if holders else weights, called
             )
-        self._start(run := self.next_run(), model, unused, called)  # type: ignore[arg-type]
+        self._start(run := self.next_run(), model, unused, is_late)  # type: ignore[arg-type]
         return run
 
-    def _start(self, run: Run, model: nn.Module, optimizers: list[Any], called: Any) -> None:
-        has_missed_layers = called is None and type(model) is not nn.Module
+    def _start(self, run: Run, model: nn.Module, optimizers: list[Any], is_late: bool) -> None:
+        has_missed_layers = is_late and type(model) is not nn.Module
         run.start(model, optimizers, is_late=has_missed_layers and not run.steps_taken)
         self._follow_passes()
         self._at_scale.close()
@@ -306,7 +308,7 @@ class Discovery:
 
     def _run_of(self, ids: set[int]) -> Run | None:
         for run in reversed(self.runs):
-            model = run.model if run.monitor or run.has_begun else None
+            model = run.model if run.monitor or run.has_stepped else None
             if model is not None and not ids.isdisjoint(ids_of(model.parameters())):
                 return run
         return None
@@ -320,18 +322,18 @@ class Discovery:
             self._unused.update(dict.fromkeys(wanted))
 
     def _unused_optimizers(self) -> list[Optimizer]:
-        """Those that have not been seen to step, and are no part of a run that has begun."""
+        """Those that have not been seen to step, and are no part of a run that has."""
         taken = [
             part
             for run in self.runs
-            if run.has_begun
+            if run.has_stepped
             for x in run.optimizers
             for part in wrappers_of(x)
         ]
         return OptimizerView.unwrapped([x for x in self._unused if x not in taken]).outermost
 
     def _may_start(self) -> bool:
-        if len(self.runs) >= _RUNS_AT_WILL and self.runs[-1].has_begun:
+        if len(self.runs) >= _RUNS_AT_WILL and self.runs[-1].has_stepped:
             if not self._has_said_too_many:
                 self._has_said_too_many = True
                 warnings.warn(_TOO_MANY, RuntimeWarning, stacklevel=2)

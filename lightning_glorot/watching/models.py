@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.text import some
 from lightning_glorot.capture.wrappers import unwrap
 
 Kind = TypeVar("Kind")
@@ -32,7 +33,7 @@ class Models(nn.Module):
 
     @property
     def class_names(self) -> str:
-        return " and ".join(map(_class_of, self.children()))
+        return some([name for name, _ in self.named_children()], 3)
 
 
 def instances_of(kind: type[Kind]) -> list[Kind]:

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot.measure.optimizers import ByHand
+from lightning_glorot.measure.optimizers import ByHand, OptimizerView
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
 from lightning_glorot.monitoring.last_word import LastWord
 from lightning_glorot.monitoring.loop import Folder, Loop
 from lightning_glorot.monitoring.options import Options
 from lightning_glorot.monitoring.results import Results
 from lightning_glorot.observe.termination import before_termination
-from lightning_glorot.watching.models import Models
+from lightning_glorot.watching.models import Models, ids_of
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,22 @@ class Run:
         return self.step - self._first_step
 
     @property
+    def has_stepped(self) -> bool:
+        tracker = getattr(self.monitor, "tracker", None)
+        return bool(self.steps_taken or self._lent or (tracker and tracker.is_mid_step))
+
+    @property
     def has_begun(self) -> bool:
         """Whether it has seen more than forward passes."""
         tracker = getattr(self.monitor, "tracker", None)
-        return bool(
-            self.steps_taken
-            or self._lent
-            or (tracker and (tracker.backward_passes or tracker.is_mid_step))
+        return self.has_stepped or bool(tracker and tracker.backward_passes)
+
+    @property
+    def is_likely(self) -> bool:
+        """Whether it has not stepped yet, and an optimizer holds weights of its model."""
+        model, held = self.model, ids_of(OptimizerView(self.optimizers).parameters)
+        return (
+            not self.has_stepped and model is not None and bool(held & ids_of(model.parameters()))
         )
 
     @property
@@ -93,7 +102,20 @@ class Run:
             return [x for x in self.monitor.loop.optimizers.optimizers if not isinstance(x, ByHand)]
         return [x for get in self._optimizers if (x := get()) is not None]
 
-    def has_new_weights(self) -> bool:
+    def is_superseded_by(self, weights: Sequence[Tensor], holders: list[Any]) -> bool:
+        """Whether a pass through these weights, some of them its own, belongs to another run.
+
+        Args:
+            holders: The optimizers that hold some of them, and have not stepped yet.
+        """
+        own = ids_of(model.parameters() if (model := self.model) is not None else ())
+        new = ids_of(OptimizerView([x for x in holders if x not in self.optimizers]).parameters)
+        if not self.has_stepped:  # Without an optimizer, only the graph shows all of the model.
+            is_larger = ids_of(w for w in weights if isinstance(w, nn.Parameter)) - own
+            return bool(new or (is_larger and not self.is_likely))
+        return bool(new) and (self._has_new_weights() or bool(not self.monitor and new - own))
+
+    def _has_new_weights(self) -> bool:
         """Whether they have been initialized or loaded since the last update."""
         model, last = (
             self.model,

@@ -10,9 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from lightning_glorot._utils import lightning_internals
+from lightning_glorot._utils.imports import after_import
 from lightning_glorot._utils.lightning_internals import is_instance_of
 from lightning_glorot.monitoring.diagnosing_monitor import DiagnosingMonitor
 from lightning_glorot.monitoring.loop import Loop
@@ -30,7 +29,7 @@ def follow_trainers(discovery: Discovery) -> None:
         ("transformers.trainer", "train", _lend_to_transformers),
     ):
         follow = discovery.attachments.guarded(partial(_follow, discovery, method, lend))
-        register_post_import_hook(follow, module)
+        after_import(module, follow)
 
 
 def _follow(discovery: Discovery, method: str, lend: Lender, module: Any) -> None:

@@ -96,6 +96,7 @@ class Watcher(HasResults):
     def __init__(self, settings: Settings, model: nn.Module | None, optimizers: list[Any]) -> None:
         self._settings, self._runs = settings, [Run(settings)]
         self._given = list(map(weakref.ref, [model, *optimizers])) if model is not None else []
+        self._held = [model, *optimizers]  # Once a run has ended, they are held only weakly.
         self._discovery: Discovery | None = None
         self._is_entered, self._attached = False, ExitStack()
         torch_internals.never_traced(Watcher.observe)
@@ -140,7 +141,7 @@ class Watcher(HasResults):
             raise InputError("This watch has ended. Call observe before its end.")
         if not isinstance(loss, Tensor):
             raise InputError(f"Expected the loss to be a tensor, got {type(loss).__name__}.")
-        if monitor := (run := self._run if self._discovery else self._runs[0]).monitor:
+        if monitor := (run := self._runs[-1] if self._runs[-1].monitor else self._run).monitor:
             monitor.loop.position = (
                 -1 if epoch is None else int(epoch),
                 -1 if batch_idx is None else int(batch_idx),
@@ -166,6 +167,7 @@ class Watcher(HasResults):
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, *traceback: Any) -> None:
+        self._held = []
         self._stop(error, is_superseded=False)
 
     @property
@@ -181,6 +183,7 @@ class Watcher(HasResults):
         if self._given and any(part is None for part in parts):
             raise InputError("This watch's model or optimizer is gone. Call watch again.")
         for other in [other for other in _open if other._gives_way_to(model)]:
+            other._held = [] if other._run.has_begun else other._held
             other._stop(None, is_superseded=True)
         if optimizers:
             self._runs[0].start(model, optimizers, was_given=True)  # type: ignore[arg-type]

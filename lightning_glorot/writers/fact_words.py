@@ -13,6 +13,8 @@ _SETTINGS = ("momentum", "weight_decay")
 
 def facts_in_words(facts: Mapping[str, Any]) -> list[Row]:
     """A label and a text for each topic on which something is known."""
+    if not facts:
+        return []
     topics: dict[str, Iterable[str | None]] = {
         "model": _model(facts.get("model"), facts.get("start")),
         "inputs": [*map(_tensor, facts.get("inputs", [])[:2]), _batches(facts.get("batches"))],
@@ -83,22 +85,27 @@ def _passes(passes: Any) -> str | None:
 
 
 def _optimizers(facts: Any) -> str:
-    parts = [some(list(map(_optimizer, facts.get("optimizers", []))), 3)]
+    optimizers = facts.get("optimizers", [])
+    shown = ("lr", *_SETTINGS) if len(optimizers) > 1 else _SETTINGS
+    parts = [some([_optimizer(optimizer, shown) for optimizer in optimizers], 3)]
     if rates := facts.get("learning_rate"):
         first, peak, last = (_number(rates[key]) for key in ("first", "peak", "last"))
+        name = "highest learning rate" if len(optimizers) > 1 else "learning rate"
         changing = f"{first} at first, {peak} at its peak, {last} at last"
-        parts.append(f"learning rate {first if first == peak == last else changing}")
+        parts.append(f"{name} {first if first == peak == last else changing}")
     return ", ".join(filter(None, parts))
 
 
-def _optimizer(optimizer: Any) -> str:
+def _optimizer(optimizer: Any, settings: Iterable[str]) -> str:
     groups = optimizer["groups"]
     details = [counted(len(groups), "group")] * (len(groups) > 1)
-    for key in _SETTINGS:
+    for key in settings:
         values = dict.fromkeys(group[key] for group in groups if key in group)
         if any(values):
             details.append(f"{key} {' or '.join(map(_number, list(values)[:2]))}")
-    name = "by hand" if optimizer["class"] == "ByHand" else optimizer["class"]
+    name = (
+        "not by an optimizer of torch's" if optimizer["class"] == "ByHand" else optimizer["class"]
+    )
     return f"{name} ({', '.join(details)})" if details else name
 
 

@@ -18,9 +18,11 @@ import numpy as np
 
 from lightning_glorot._utils.files import strict
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.fingerprints import Fingerprints, Table
 from lightning_glorot.measure.metrics import Points
 from lightning_glorot.measure.record.rows import finite_or_inf
 from lightning_glorot.measure.snapshot import HISTOGRAMS, Snapshot
+from lightning_glorot.measure.validation import Validation
 from lightning_glorot.statistics.catalog import PANELS, PARAMETER_STATISTICS
 from lightning_glorot.statistics.histogram import Histogram
 from lightning_glorot.writers.log_file import LogFile
@@ -33,6 +35,9 @@ BINS = 48
 HISTOGRAM = np.dtype([("low", "<f4"), ("high", "<f4"), ("heights", "u1", BINS)])
 CURVES = ("loss", "learning_rate", "gradient_norm")
 STEP = np.dtype([("step", "<f8"), *((name, "<f4") for name in CURVES)])
+# Checksums of a step's inputs and of some of its weights. 0 means "not known".
+MARKS = np.dtype([("inputs", "<u2"), ("weights", "<u2")])
+Marks = Mapping[int, tuple[int, int]]
 _SHARES, _LARGEST = np.linspace(0, 1, BINS + 1), float(np.finfo("f4").max)
 
 
@@ -70,10 +75,15 @@ class RunFile:
             histograms={name: encode(pack(h)) for name, h in histograms.items() if any(h)},
         )
 
-    def add_steps(self, rows: np.ndarray) -> None:
+    def add_steps(self, rows: np.ndarray, marks: Marks) -> None:
         if len(rows):
+            checksums = np.array([marks.get(step, (0, 0)) for step in rows["step"].tolist()], MARKS)
             with np.errstate(over="ignore"):
-                self._append("steps", rows=encode(rows[list(STEP.names or ())].astype(STEP)))
+                self._append(
+                    "steps",
+                    rows=encode(rows[list(STEP.names or ())].astype(STEP)),
+                    marks=encode(checksums),
+                )
 
     def add_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
         """All findings so far, and what the latest diagnosis has and has not looked at."""
@@ -87,6 +97,37 @@ class RunFile:
             not_measured=list(map(str, diagnosis.snapshot.not_measured)),
         )
 
+    def add_fingerprints(self, fingerprints: Fingerprints, step: int) -> None:
+        tables = fingerprints.tables
+        for name, table in tables.items():
+            if any(table.names):  # The rows of operations have none.
+                self._append_if_changed(
+                    "rows", key=name, table=name, names=table.names, shapes=table.shapes
+                )
+        sources = dict.fromkeys(operation.source for operation in fingerprints.operations)
+        lines = {source: number for number, source in enumerate(sources)}
+        self._append(
+            "fingerprints",
+            step=step,
+            examples=fingerprints.examples,
+            is_compact=fingerprints.is_compact,
+            tables={name: _encode_sketches(table.sketches) for name, table in tables.items()},
+            lines=list(lines),
+            operations=[(*op[:2], lines[op.source], *op[3:]) for op in fingerprints.operations],
+        )
+
+    def add_validation(self, validation: Validation, step: int) -> None:
+        names, shapes, sketches = Table.of(validation.sketches)
+        source = validation.dropout and validation.dropout.source
+        self._append(
+            "validation",
+            step=step,
+            names=names,
+            shapes=shapes,
+            sketches=_encode_sketches(sketches),
+            source=source,
+        )
+
     def add_metrics(self, points: Points) -> None:
         if points:
             rows = [[step, strict(values)] for step, values in points]
@@ -98,9 +139,9 @@ class RunFile:
     def close(self) -> None:
         self._file.close()
 
-    def _append_if_changed(self, kind: str, extra: Any = (), **fields: Any) -> None:
-        if self._latest.get(kind) != fields:
-            self._latest[kind] = fields
+    def _append_if_changed(self, kind: str, extra: Any = (), key: str = "", **fields: Any) -> None:
+        if self._latest.get(kind + key) != fields:
+            self._latest[kind + key] = fields
             self._append(kind, **dict(extra), **fields)
 
     def _append(self, kind: str, **fields: Any) -> None:
@@ -118,6 +159,11 @@ def _open_remote(path: str) -> Any:
 
 def encode(array: np.ndarray) -> str:
     return base64.b64encode(array.tobytes()).decode()
+
+
+def _encode_sketches(sketches: np.ndarray) -> str:
+    with np.errstate(over="ignore"):
+        return encode(sketches.astype("<f4"))
 
 
 def decode(text: str, dtype: Any) -> np.ndarray:

@@ -53,7 +53,7 @@ def summary_as_text(summary: dict[str, Any], folder: str | None) -> str:
     rows = list(map(_finding, findings[:_MOST_FINDINGS]))
     if rest := findings[_MOST_FINDINGS:]:
         rows.append(("also", some([finding["rule"] for finding in rest])))
-    rows += facts_in_words(summary["facts"]) if summary["facts"] else []
+    rows += facts_in_words(summary["facts"])
     rows += metrics_in_words(summary["metrics"], _MOST_METRICS)
     if gaps := _gaps(summary):
         rows.append(("not checked", gaps))

@@ -10,10 +10,12 @@ import numpy as np
 
 from lightning_glorot._utils.errors import contain, describe
 from lightning_glorot.diagnosis.findings import Diagnosis, Finding
+from lightning_glorot.measure.fingerprints import Fingerprints
 from lightning_glorot.measure.metrics import Points
 from lightning_glorot.measure.snapshot import Snapshot, caveats
+from lightning_glorot.measure.validation import Validation
 from lightning_glorot.writers.events import EventFile
-from lightning_glorot.writers.run_file import RunFile
+from lightning_glorot.writers.run_file import Marks, RunFile
 from lightning_glorot.writers.secrets import masked
 from lightning_glorot.writers.summary import SUMMARY, save_summary
 from lightning_glorot.writers.tags import Tags
@@ -102,14 +104,20 @@ class Writer:
         self._write_events(lambda file: file.add_texts(step, blocks))
         self._write_trackers(lambda tracker: tracker.add_texts(texts, step))
 
-    def write_steps(self, rows: np.ndarray, points: Points) -> None:
+    def write_steps(self, rows: np.ndarray, marks: Marks, points: Points) -> None:
         """Rows of the record, and the points that they add to its curves."""
-        self._write_run_file(lambda file: file.add_steps(rows))
+        self._write_run_file(lambda file: file.add_steps(rows, marks))
         for step, scalars in points:
             self.write_scalars(scalars, step)
 
     def write_verdict(self, diagnosis: Diagnosis, findings: Sequence[Finding], step: int) -> None:
         self._write_run_file(lambda file: file.add_verdict(diagnosis, findings, step))
+
+    def write_fingerprints(self, fingerprints: Fingerprints, step: int) -> None:
+        self._write_run_file(lambda file: file.add_fingerprints(fingerprints, step))
+
+    def write_validation(self, validation: Validation, step: int) -> None:
+        self._write_run_file(lambda file: file.add_validation(validation, step))
 
     def write_metrics(self, points: Points) -> None:
         self._write_run_file(lambda file: file.add_metrics(points))

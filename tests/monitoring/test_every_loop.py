@@ -87,5 +87,5 @@ def test_compiled_code_gives_the_same_bits_and_every_layer(loop, build):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_finding_is_printed_once(loop, capsys):
     _, monitor = train(loop, vanishing, Setting(steps=6), every_n_steps=1)
-    during, summary = capsys.readouterr().out.split("lightning-glorot reported")
+    during, summary = capsys.readouterr()
     assert during.count(monitor.findings[0].rule) == summary.count(monitor.findings[0].rule) == 1

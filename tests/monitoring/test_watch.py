@@ -244,7 +244,7 @@ def test_a_watch_that_saw_no_update_says_so():
         (lambda model: lg.watch(sgd(model), model), "model to be a torch.nn.Module"),
         (lambda model: lg.watch(model, []), "an optimizer or a list"),
         (lambda model: lg.watch(model, sgd(model), scaler=True), "GradScaler"),
-        (lambda model: lg.watch(model, sgd(model)).observe(torch.ones(())), "inside `with"),
+        (lambda model: ((w := lg.watch(model)).close(), w.observe(torch.ones(()))), "has ended"),
     ],
 )
 def test_misuse_is_refused(misuse, message):

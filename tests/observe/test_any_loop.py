@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -108,7 +108,7 @@ def run(features, watching, folder=None):
     return fingerprint(model), losses, monitor
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(FEATURES)
 def test_the_weights_are_identical_and_the_loss_is_right(features):
     with tempfile.TemporaryDirectory() as folder:

@@ -220,8 +220,8 @@ def test_nothing_runs_while_a_cuda_graph_is_captured(monkeypatch):
     model, is_capturing = network(), [False]
     optimizer = sgd(model)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    watching = lg.watch(model, optimizer, log_dir="logs", strict=True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing[0])
+    watching = lg.watch(model, optimizer, log_dir="logs", strict=True)
     with pytest.warns(RuntimeWarning, match="replays run no Python"), watching:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         train(model, optimizer, 2)

@@ -59,7 +59,7 @@ def all_arrive(model, rank):
     model = DistributedDataParallel(model)
     with watch(model, optimizer := sgd(model), strict=True) as monitor:
         train(model, optimizer, 10)
-        assert monitor._monitor.ranks.combine("large", 10, bytes(9 << 20), b"".join) == bytes(
+        assert monitor._run.monitor.ranks.combine("large", 10, bytes(9 << 20), b"".join) == bytes(
             18 << 20
         )
     return monitor

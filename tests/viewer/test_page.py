@@ -91,8 +91,8 @@ def test_a_reader_gets_from_the_verdict_to_a_layer_with_the_mouse_or_the_keys(sh
     expect(page.locator("#histograms")).to_contain_text("Weight gradients of linear0.weight")
 
     comparison = page.locator("#comparison")
-    expect(comparison).to_contain_text("broken and fixed part at step 0")
-    expect(comparison.locator("table").first).to_contain_text(re.compile(r"lr.*0\.1.*0\.05"))
+    expect(comparison).to_contain_text("The runs part at step 0")
+    expect(comparison.locator("dl")).to_contain_text(re.compile(r"lr.*0\.1.*0\.05"))
     for first in ("broken", "fixed"):
         comparison.get_by_role("button", name="run", exact=True).click()
         expect(comparison.locator("table").last.locator("tbody tr").first).to_contain_text(first)

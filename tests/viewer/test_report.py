@@ -88,7 +88,7 @@ def test_a_file_that_is_cut_off_anywhere_gives_all_that_came_before():
 
 def test_a_newer_file_gets_a_message(glorot):  # noqa: F811
     train("logs", steps=1)
-    run_file().write_text(run_file().read_text().replace('"version": 1', '"version": 2'))
+    run_file().write_text(run_file().read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(SystemExit, match=r"(?i)upgrade"):
         glorot("report", "logs")
 
@@ -97,7 +97,7 @@ def test_a_newer_file_gets_a_message(glorot):  # noqa: F811
     ("old", "new", "steps"),
     [
         ('{"kind": "start"', "garbage", [0, 1, 2]),
-        ('"version": 1', '"version": null', [0, 1, 2]),
+        ('"version": 2', '"version": null', [0, 1, 2]),
         ('{"kind": "names"', "garbage", [0, 1, 2]),
         ('"values"', '"other"', [1, 2]),
         ('"activation_std": "', '"activation_std": "AAAA', [1, 2]),
@@ -225,7 +225,7 @@ def test_a_fit_ends_with_one_summary_and_a_resumed_one_repeats_nothing(capsys):
     trainer = make_trainer(GlorotMonitor(strict=True), **options)
     trainer.fit(Task(network(10, nn.Sigmoid)), batches)
     trainer.save_checkpoint("last.ckpt")
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     assert printed.count("glorot report '") == 1 and printed.count("vanishing_gradients") == 2
 
     trainer = make_trainer(GlorotMonitor(strict=True), max_steps=6, **options)

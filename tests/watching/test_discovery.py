@@ -271,3 +271,24 @@ def test_a_cell_that_is_run_again_gives_a_new_run_and_a_last_word(capsys):
     finally:
         shell.restore_sys_module_state()
         InteractiveShell.clear_instance()
+
+
+def test_several_networks_that_are_updated_by_hand_are_one_run():
+    encoder, decoder = nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 3)
+    with watch():
+        for _ in range(5):
+            loss_of(lambda x: decoder(encoder(x))).backward()
+            for weight in decoder.parameters():
+                with_data(weight)
+            encoder.zero_grad(), decoder.zero_grad()
+    model = summary()["facts"]["model"]
+    assert (summary()["steps"], model["weights"], model["moved"]) == (5, 144 + 51, 51)
+
+
+def test_a_last_step_in_which_one_optimizer_rests_is_recorded():
+    first, second = network(), network()
+    with watch(nn.ModuleList([first, second]), optimizers := [sgd(first), sgd(second)]):
+        for step in range(10):
+            train(first, optimizers[0])
+            train(second, optimizers[1], int(step % 5 == 0))
+    assert len(recorded()) == 10

@@ -187,3 +187,16 @@ def test_version_2_of_the_run_file_and_version_1_of_the_summary_still_open():
         train_with_faults(monitor)
     assert expected["version"] == summary()["version"] and expected.keys() <= summary().keys()
     assert expected["facts"].keys() <= summary()["facts"].keys()
+
+
+def test_the_inputs_are_what_reaches_the_model():
+    text, model = torch.randint(9, (99,)), nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 9))
+    with lg.watch(model, optimizer := sgd(model), log_dir="logs"):
+        for _ in range(3):
+            logits = model(text[:32])
+            torch.full((64, 8), torch.nan).numpy(), text.flip(0)  # As a loop that prefetches does.
+            F.cross_entropy(logits, text[1:33]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    facts = summary()["facts"]
+    assert [x["shape"] for x in (*facts["inputs"], *facts["targets"])] == [[32], [32]]

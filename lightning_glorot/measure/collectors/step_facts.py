@@ -61,8 +61,15 @@ class StepFactsCollector(Collector[StepFacts]):
         self._optimizers = [_described(x) for x in self.training.optimizers.optimizers]
 
     def on_batch(self, tensor: Tensor) -> None:
-        if len(self._described) < 2 * _MOST_TENSORS and not self._has_loss and _is_data(tensor):
-            self._describe(("input", torch_internals.memory_id(tensor), tensor.shape), tensor, None)
+        """A batch that is inferred also has what the loop touches outside the model."""
+        is_given = self.finder.is_in_module or not self.finder.infers_batch
+        if (
+            is_given
+            and len(self._described) < 2 * _MOST_TENSORS
+            and not self._has_loss
+            and _is_data(tensor)
+        ):
+            self._describe(("input", _place_of(tensor)), tensor, None)
 
     def on_weights(self, module: str, tensors: Sequence[Tensor], owner: nn.Module) -> None:
         if tensors and torch.is_autocast_enabled(device := tensors[0].device.type):
@@ -89,8 +96,7 @@ class StepFactsCollector(Collector[StepFacts]):
         if not self._has_loss:
             self._has_loss, self._loss_source = True, self._lines.get(loss)
             for tensor, ignored in reversed(self._targets):
-                key = "target", torch_internals.memory_id(tensor), tensor.shape
-                self._describe(key, tensor, ignored)
+                self._describe(("target", _place_of(tensor)), tensor, ignored)
             self._targets.clear()
 
     def on_real_loss(self, loss: Tensor) -> None:
@@ -111,8 +117,8 @@ class StepFactsCollector(Collector[StepFacts]):
             for key, facts in self._described.items()
             if key in kept
         }
-        targets = {(key[1], math.prod(key[2])): v for key, v in found.items() if key[0] == "target"}
-        inputs = [v for key, v in found.items() if (key[1], math.prod(key[2])) not in targets]
+        targets = {place: facts for (role, place), facts in found.items() if role == "target"}
+        inputs = [facts for (_, place), facts in found.items() if place not in targets]
         model = self.finder.model
         weights = {n: p for n, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
         trainable = {name for name, weight in weights.items() if weight.requires_grad}
@@ -125,9 +131,16 @@ class StepFactsCollector(Collector[StepFacts]):
             self._autocast,
             {
                 "class": getattr(model, "class_names", type(model).__name__),
-                "modules": Counter(type(module).__name__ for module in model.modules()),
+                "modules": Counter(
+                    type(module).__name__
+                    for module in model.modules()
+                    if not hasattr(module, "class_names")
+                ),
                 "weights": sum(sizes.values()),
                 "trainable": sum(sizes[name] for name in trainable),
+                "is_compiled": self.training.state is not None and self.training.state.is_compiled,
+                "is_sharded": torch_internals.has_sharded_weights(model),
+                "device": next((weight.device.type for weight in weights.values()), None),
                 "dtypes": sorted({_name_of(weight.dtype) for weight in weights.values()}),
             },
             trainable,
@@ -161,6 +174,11 @@ class StepFactsCollector(Collector[StepFacts]):
 def _is_data(tensor: Tensor) -> bool:
     """The range of a single number would be that number."""
     return is_plain(tensor) and not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 1
+
+
+def _place_of(tensor: Tensor) -> tuple[int, int, int]:
+    """It is the same for a tensor that has only been reshaped."""
+    return torch_internals.memory_id(tensor), int(tensor.storage_offset()), tensor.numel()
 
 
 def _range(ignored: int | None, tensor: Tensor) -> Tensor:

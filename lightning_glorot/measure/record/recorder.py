@@ -6,6 +6,7 @@ The ``note`` methods run at every step, so they call as little as they can.
 import functools
 import math
 import zlib
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -28,7 +29,8 @@ _INPUT_VALUES = 4096
 
 # A few numbers. From an accelerator the list is empty, until those of many steps are fetched.
 Values = list[float]
-# The norm of some inputs, how many they are, whether they are integers, and their fingerprint.
+# The norm of some inputs, how many they are, whether they are integers, and a checksum if they
+# are data and not a layer's output.
 _Inputs = tuple[Values, int, bool, Values]
 # Which of the sample's gradients were there, their norms, whether those hold the loss scale, and
 # at a measured step the block and the norm of every gradient.
@@ -95,16 +97,20 @@ class StepRecorder:
                 x = _main_tensor(batch)
             if x is None or not (count := min(x.numel(), _INPUT_VALUES)):
                 return False
-            some = (
-                x.detach() if x.numel() == count else spread_sample(x.detach().contiguous(), count)
-            )
+            is_computed, x = x.grad_fn is not None, x.detach() if x.requires_grad else x
+            some = x if x.numel() == count else spread_sample(x.contiguous(), count)
             norm = torch.linalg.vector_norm(some := some.float())
             if norm.is_cpu:
                 values, fingerprint = [norm.item()], [zlib.crc32(some.numpy().tobytes())]
             else:
                 projections = (_directions(count, some.device) * some.flatten()).sum(1)
                 values, fingerprint = self._later(norm), self._later(projections)  # type: ignore[assignment]
-            self.inputs = values, count, not x.is_floating_point(), fingerprint  # type: ignore[assignment]
+            self.inputs = (
+                values,
+                count,
+                not x.is_floating_point(),
+                [] if is_computed else fingerprint,
+            )  # type: ignore[assignment]
         return True
 
     def note_loss(
@@ -191,10 +197,24 @@ class StepRecorder:
                 self._fill_weights(rows, self._sample)
         return rows
 
-    def fingerprints(self) -> list[int]:
-        """After ``rows``: a number for each of their batches, which is equal for equal inputs."""
-        batches = (b for step in self._steps for b in step.batches if b.is_counted)
-        return [hash((*batch.inputs[0], *batch.inputs[3])) for batch in batches if batch.inputs]
+    def marks(self) -> tuple[list[int], dict[int, tuple[int, int]]]:
+        """Checksums of what ``rows`` has just given. They are 0 where nothing was read.
+
+        One is for the inputs of each batch, and two are for each step's inputs and sampled weights.
+        """
+        of_batches, of_steps = [], {}
+        has_weights = self._sample is not None and not self._sample.has_old_weights
+        for step in self._steps:
+            inputs, weights = array("d"), array("d", step.weights or () if has_weights else ())
+            for batch in step.batches:
+                if batch.is_counted and batch.inputs and batch.inputs[3]:
+                    of_batches.append(hash((*batch.inputs[0], *batch.inputs[3])))
+                    inputs.extend(batch.inputs[3])
+            of_steps[step.number] = (
+                zlib.crc32(inputs) % 0xFFFF + 1 if inputs else 0,
+                zlib.crc32(weights) % 0xFFFF + 1 if weights else 0,
+            )
+        return of_batches, of_steps
 
     def clear(self, *, choose_again: bool) -> None:
         """Forget the steps. Parameters that are unfrozen or replaced need a new sample."""

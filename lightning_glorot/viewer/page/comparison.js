@@ -2,12 +2,8 @@
 
 import { MOST_SHOWN } from "glorot/charts";
 import { byId, element, fill, number } from "glorot/dom";
-import { asText, curve, faultsOf, labelOf, profile } from "glorot/runs";
-import { scaleOf } from "glorot/scale";
+import { asText, curve, faultsOf, labelOf } from "glorot/runs";
 
-// Two runs have parted once a layer differs by this factor, or a share by this much.
-const FACTOR = 2;
-const SHARE = 0.2;
 const LAST_LOSSES = 20;
 const order = { column: null, isDescending: false };
 
@@ -17,7 +13,6 @@ export function showComparison(view) {
     byId("comparison"),
     element("h2", {}, "Comparison"),
     others.map((other) => parting(view, first, other)),
-    others.length > 0 && settings(view.shown),
     element("h3", {}, "All runs"),
     element(
       "p",
@@ -28,60 +23,22 @@ export function showComparison(view) {
   );
 }
 
-/** At the first step at which they differ clearly: the layer and statistic that differ most. */
-function firstDifference(data, a, b) {
-  const compared = Object.entries(data.statistics).filter(([, { axis }]) => axis === "layers");
-  const depthsInB = new Map(b.names.layers.map((name, depth) => [name, depth]));
-  for (const [index, step] of a.steps.entries()) {
-    let most = { size: 1 };
-    for (const [statistic, about] of compared) {
-      const theirs = profile(b, statistic, b.steps.indexOf(step));
-      profile(a, statistic, index).forEach((x, depth) => {
-        const [layer, y] = [a.names.layers[depth], theirs[depthsInB.get(a.names.layers[depth])]];
-        const size = about.is_share
-          ? Math.abs(x - y) / SHARE
-          : Math.abs(Math.log(x / y) / Math.log(FACTOR));
-        if (size > most.size) most = { size, step, layer, statistic, x, y };
-      });
-    }
-    if (most.layer !== undefined) return most;
-  }
-  return null;
-}
-
-function parting(view, a, b) {
-  const pair = `${labelOf(a)} and ${labelOf(b)}`;
-  const found = firstDifference(view.data, a, b);
+/** What `glorot compare` says of two runs, the earlier one first. */
+function parting(view, ...pair) {
+  const indices = pair.map((run) => view.data.runs.indexOf(run)).toSorted((a, b) => a - b);
+  const [a, b] = indices.map((index) => view.data.runs[index]);
+  const title = element("h3", {}, `${labelOf(a)} → ${labelOf(b)}`);
+  const found = view.data.comparisons[indices.join(" ")];
   if (!found) {
-    const canCompare = a.names.layers.some((name) => b.names.layers.includes(name));
-    const result = canCompare
-      ? `differ by less than a factor of ${FACTOR} at the steps that they share`
-      : "have no layer in common";
-    return element("p", {}, `${pair} ${result}.`);
+    const advice = "There are too many runs to compare them all. Use glorot compare for these two.";
+    return element("div", {}, title, element("p", {}, advice));
   }
-  const { step, layer, statistic, x, y } = found;
-  const about = view.data.statistics[statistic];
-  const { text } = scaleOf(about);
-  const show = () => view.show({ run: b, layer, step, statistic });
-  return element(
-    "p",
-    {},
-    `${pair} part at step ${number(step)}, most of all in `,
-    element("button", { type: "button", onclick: show }, layer),
-    `. ${about.title}: ${text(x)} against ${text(y)}.`,
-  );
-}
-
-function settings(runs) {
-  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
-  const rows = keys
-    .map((key) => [key, ...runs.map((run) => run.settings[key] ?? "–")])
-    .filter(([, ...values]) => new Set(values).size > 1);
-  if (!rows.length) return element("p", {}, "Their recorded settings are the same.");
-  return table(
-    ["setting", ...runs.map(labelOf)].map((text) => element("th", {}, text)),
-    rows,
-  );
+  const onclick = () => view.showFinding(b, { ...found, rule: "", values: {} });
+  const rows = found.rows.flatMap(([label, text]) => [
+    element("dt", {}, label),
+    element("dd", {}, label === "at" ? element("button", { type: "button", onclick }, text) : text),
+  ]);
+  return element("div", {}, title, element("p", {}, found.headline), element("dl", {}, rows));
 }
 
 function table(headings, rows) {

@@ -15,6 +15,6 @@ function card(run, index) {
     element("dt", {}, label),
     element("dd", {}, text),
   ]);
-  const title = element("b", {}, swatch(lineOf(index).color), labelOf(run));
+  const title = element("h3", {}, swatch(lineOf(index).color), labelOf(run));
   return element("article", { className: "facts" }, title, element("dl", {}, rows));
 }

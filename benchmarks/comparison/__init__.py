@@ -1,0 +1,1 @@
+"""How well `compare` names the first difference between two runs."""

@@ -1,0 +1,1 @@
+"""Tells where two runs first part, and what changed between them."""

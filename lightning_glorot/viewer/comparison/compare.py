@@ -1,0 +1,226 @@
+"""Puts the comparisons of the measurements, the records and the validations together."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightning_glorot._utils.errors import InputError, local_folder
+from lightning_glorot._utils.text import counted, some
+from lightning_glorot.measure.fingerprints import Fingerprints, Table
+from lightning_glorot.viewer.comparison.measurements import Walk
+from lightning_glorot.viewer.comparison.parting import Parting, arithmetic_of
+from lightning_glorot.viewer.comparison.record import Records
+from lightning_glorot.viewer.comparison.result import Comparison
+from lightning_glorot.viewer.comparison.seeds import beyond_chance
+from lightning_glorot.viewer.comparison.settings import changed_settings, decides_update
+from lightning_glorot.viewer.comparison.validations import first_other_validation, is_of_validation
+from lightning_glorot.viewer.logs import find_logs, read_logs
+from lightning_glorot.viewer.run import Run
+
+_PLACES = {
+    "weights": "the weights that they start from",
+    "data": "the data",
+    "forward": "the forward pass",
+    "loss": "the loss",
+    "gradients": "the gradients",
+    "update": "the update",
+    "validation": "validation",
+}
+# What stands in for the fingerprints in the logs of earlier releases.
+_STATISTICS = {
+    "layers": "activation_std",
+    "gradients": "weight_gradient_std",
+    "update": "update_ratio",
+}
+_MOST_RESULTS, _LAST_LOSSES = 4, 20
+
+
+def compare(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Comparison:
+    """Name the first thing that differs between two runs, each given by the folder of its logs.
+
+    Example:
+        >>> for folder, lr in (("before", 0.1), ("after", 0.2)):
+        ...     _ = torch.manual_seed(0)
+        ...     model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr)
+        ...     with watch(model, optimizer, log_dir=folder):
+        ...         model(torch.randn(64, 8)).square().mean().backward()
+        ...         optimizer.step()
+        >>> result = compare("before", "after")
+        >>> result.same, result.step, result.stage, result.settings
+        (False, 0, 'update', {'optimizer.lr': (0.1, 0.2)})
+    """
+    return compare_runs(_run_in(first), _run_in(second))
+
+
+def compare_runs(first: Run, second: Run) -> Comparison:
+    settings, notes = changed_settings(first, second), list(_lacks(first, second))
+    if not (first.fingerprints and second.fingerprints):
+        first, second = map(_with_statistics, (first, second))
+    records, is_split_alike = Records(first, second), _is_split_alike(first, second)
+    walk = Walk(
+        first,
+        second,
+        records,
+        is_split_alike=is_split_alike,
+        has_other_optimizer=any(map(decides_update, settings)),
+    )
+    if not (
+        steps := sorted(
+            {*records.steps[[0, -1][: 2 * bool(len(records.steps))]].tolist(), *walk.steps}
+        )
+    ):
+        raise InputError(f"{first.name} and {second.name} have no step in common.")
+    found = [walk.first_parting(), *records.partings(walk.steps)]
+    found.append(first_other_validation(first, second, walk.drift_before))
+    results = _results(first, second)
+    if not is_split_alike:
+        notes.append(
+            "The runs split a step's examples differently, so its batches are not compared."
+        )
+    if not (parting := min(filter(None, found), key=lambda p: p.order, default=None)):
+        drift = max(walk.drift, records.drift)
+        notes += [f"Rounding has made a difference, which grew to {drift:.1g} of a value."] * (
+            drift > 0
+        )
+        headline = f"The runs are the same from step {steps[0]:,} to step {steps[-1]:,}."
+        return Comparison(None, None, headline, (), None, settings, results, (), tuple(notes))
+    parting = walk.lone_weights if walk.lone_weights and parting.stage != "weights" else parting
+    parting.source = parting.source or _line_of_nan(parting, first, second)
+    place = f"at step {parting.step:,}, in {_PLACES[parting.stage]}"
+    headline = f"The runs part {place}."
+    details, blamed = _details(parting, steps[0]), [parting]
+    if "seed" in settings and (parting.stage in ("weights", "data") or parting.is_drawn):
+        headline = f"The runs have different seeds, so they part {place}."
+        blamed = [
+            x
+            for step in walk.steps[:1]
+            for x in beyond_chance(first.fingerprints[step], second.fingerprints[step], step)
+        ]
+        blamed += [x for x in records.partings(()) if x.what.startswith("the learning rate")]
+        details = [row for one in blamed for row in _details(one, one.step)]
+        notes += ["Their operations and statistics differ no more than a seed explains."] * (
+            not blamed
+        )
+    else:
+        notes = [*_reasons(parting, first, second), *notes]
+    layers = tuple(dict.fromkeys(name for one in blamed for name in one.layers))
+    source = next(filter(None, (one.source for one in blamed)), None)
+    return Comparison(
+        parting.step,
+        parting.stage,
+        headline,
+        layers,
+        source,
+        settings,
+        results,
+        tuple(details),
+        tuple(notes),
+    )
+
+
+def _run_in(folder: str | os.PathLike[str]) -> Run:
+    """The folder's own run, or else the only one below it."""
+    root = local_folder("a log folder", os.fspath(folder))
+    if not root.is_dir():
+        raise InputError(f"There is no folder {root}.")
+    found = find_logs([root])
+    own = [logs for logs in found if logs.run_files and logs.run_files[0].parent == root.resolve()]
+    with_files = own or [logs for logs in found if logs.run_files] or found
+    names = [logs.name for logs in with_files]
+    runs = read_logs(with_files) if len(with_files) == 1 else []
+    if len(names := [run.name for run in runs] or names * (len(names) > 1)) != 1:
+        held = (
+            f"{counted(len(names), 'run')} ({some(names)}), and a comparison takes one"
+            if names
+            else "no run"
+        )
+        raise InputError(f"{root} holds {held}.")
+    return replace(runs[0], name=os.fspath(folder))
+
+
+def _is_split_alike(first: Run, second: Run) -> bool:
+    """Another size of batch alone is a change in the data, and not in how they are shared out."""
+    splits = [
+        (x.facts.get("ranks"), x.facts.get("backward_passes", {}).get("made"))
+        for x in (first, second)
+    ]
+    return all(a == b or None in (a, b) for a, b in zip(*splits, strict=True))
+
+
+def _with_statistics(run: Run) -> Run:
+    found: dict[int, Fingerprints] = {}
+    for name, statistic in _STATISTICS.items():
+        for step, column in run.columns.get(statistic, {}).items():
+            sketches = np.pad(column.load().astype(float)[:, None], ((0, 0), (0, 3)))
+            shapes: Any = [() if name == "layers" else (1, 1)] * len(column.names)
+            found.setdefault(step, Fingerprints({})).tables[name] = Table(
+                column.names, shapes, sketches
+            )
+    return replace(run, fingerprints=found)
+
+
+def _lacks(*runs: Run) -> Iterator[str]:
+    for run in runs:
+        if not run.fingerprints:
+            yield (
+                f"{run.name} has no fingerprints, like all logs of earlier releases. So the "
+                "weights, the data and the operations are not compared, and the layers only by "
+                "their spread."
+            )
+        yield from (f"{run.name}: {note}" for note in run.notes)
+
+
+def _details(parting: Parting, first_step: int) -> list[tuple[str, str]]:
+    same = [f"all before step {parting.step:,}"] * (parting.step > first_step) + parting.same
+    is_moved = parting.first_source not in (None, parting.source)
+    rows = {
+        "same": " and ".join(filter(None, [", ".join(same[:-1]), *same[-1:]])),
+        "differs": parting.what,
+        "at": some(parting.layers, 3),
+        "line": parting.source,
+        "was": parting.first_source if is_moved else None,
+    }
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def _reasons(parting: Parting, first: Run, second: Run) -> Iterator[str]:
+    arithmetic = [set(arithmetic_of(run.facts)) for run in (first, second)]
+    narrow = (arithmetic[0] ^ arithmetic[1]) & {"float16", "bfloat16"}
+    if narrow and all(arithmetic) and parting.stage != "data":
+        which = "second" if narrow & arithmetic[1] else "first"
+        yield f"The {which} run uses lower precision ({some(sorted(narrow))})."
+    operations = [
+        op
+        for run in (first, second)
+        for x in list(run.fingerprints.values())[:1]
+        for op in x.operations
+    ]
+    is_compiled = {run.facts.get("model", {}).get("is_compiled") for run in (first, second)}
+    is_redrawn = is_compiled == {True, False} and any(op.draws for op in operations)
+    if parting.is_drawn or (is_redrawn and parting.stage in ("forward", "loss")):
+        yield "The reason is that dropout, or another random operation, has drawn other numbers."
+
+
+def _line_of_nan(parting: Parting, *runs: Run) -> str | None:
+    findings = (finding for run in runs for finding in (run.verdict or {}).get("findings", ()))
+    found = (
+        f["source"] for f in findings if (f["rule"], f["step"]) == ("non_finite", parting.step)
+    )
+    return next(found, None)
+
+
+def _results(first: Run, second: Run) -> dict[str, tuple[float, float]]:
+    def last_values(run: Run) -> dict[str, float]:
+        losses = np.concatenate(run.steps)["loss"]
+        last = losses[~np.isnan(losses)][-_LAST_LOSSES:]
+        found = {name: x[max(x)] for name, x in run.metrics.items() if x and is_of_validation(name)}
+        return dict(list(found.items())[:_MOST_RESULTS]) | (
+            {"loss": float(last.mean())} if len(last) else {}
+        )
+
+    a, b = last_values(first), last_values(second)
+    return {name: (a[name], b[name]) for name in a if name in b}

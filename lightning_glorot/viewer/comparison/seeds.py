@@ -1,0 +1,59 @@
+"""What two runs can be compared in when their random numbers differ."""
+
+import math
+
+import numpy as np
+
+from lightning_glorot.measure.fingerprints import Fingerprints
+from lightning_glorot.viewer.comparison.operations import first_other_kind
+from lightning_glorot.viewer.comparison.parting import Parting
+from lightning_glorot.viewer.comparison.tables import paired
+
+# For each table: what to call it, and by what factor two seeds hardly ever differ in a norm.
+_BEYOND_CHANCE = {
+    "weights": ("starting weights", 1.5),
+    "data": ("batch", 3),
+    "layers": ("outputs", 4),
+    "gradients": ("gradients", 20),
+    "update": ("updates", 20),
+}
+_DEVIATIONS, _FEWEST_VALUES = 6, 32
+
+
+def beyond_chance(a: Fingerprints, b: Fingerprints, step: int) -> list[Parting]:
+    """The differences in kind, and those in size that no seed explains."""
+    a, b = (a.compact(), b.compact()) if a.is_compact or b.is_compact else (a, b)
+    shapes = [x.tables["data"].shapes if "data" in x.tables else None for x in (a, b)]
+    found = []
+    ours, theirs = first_other_kind(a.operations, b.operations, shapes[0] == shapes[1])
+    if ours and theirs:
+        what = f"{ours.name} {list(ours.shape)} has become {theirs.name} {list(theirs.shape)}"
+        layers = [theirs.module] if theirs.module else []
+        found.append(Parting(step, "forward", what, layers, theirs.source, ours.source))
+    for name, (noun, factor) in _BEYOND_CHANCE.items():
+        if name not in a.tables or name not in b.tables:
+            continue
+        pairs = paired(a.tables[name], b.tables[name])
+        sizes = np.array([math.prod(shape) if shape else math.inf for shape in pairs.shapes])
+        with np.errstate(all="ignore"):
+            gaps = np.nan_to_num(
+                np.abs(np.log(pairs.second[:, 0] / pairs.first[:, 0])), posinf=np.inf
+            )
+        is_far = (gaps > math.log(factor) + _DEVIATIONS / np.sqrt(2 * sizes)) & (
+            sizes >= _FEWEST_VALUES
+        )
+        if name in (
+            "gradients",
+            "update",
+        ):  # Those of a vector, or of an expert, may be noise or none.
+            matrices = np.array([len(shape) > 1 for shape in pairs.shapes], bool)
+            is_far &= matrices & (4 * (is_far & matrices).sum() > matrices.sum())
+        if len(rows := np.flatnonzero(is_far)):
+            rows = rows[np.argsort(-gaps[rows], kind="stable")]
+            first, second = pairs.norms(rows)
+            names = [pairs.names[row] for row in rows] * (name != "data")
+            found.append(
+                Parting(step, name, f"the norm of the {noun}: {first:.3g} → {second:.3g}", names)
+            )
+            break  # All that follows is its consequence.
+    return found
