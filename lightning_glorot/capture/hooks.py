@@ -333,7 +333,7 @@ def _before_module(module: nn.Module, args: Sequence[Any]) -> None:
 
 def _after_module(module: nn.Module, args: Sequence[Any], output: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        for follower in _followers.get(threading.get_ident(), ()):
+        for follower in _followers.get(threading.get_ident(), ())[::-1]:
             follower.leave(this_thread.originals.get(id(module), module), output)
 
 

@@ -165,7 +165,9 @@ def test_two_front_ends(change):
     train("first")
     torch.manual_seed(0)
     (module := Module()).net = Net(None)
-    make_trainer(lg.GlorotMonitor(strict=True), max_steps=60, logger=True).fit(module, iter(batches()))
+    make_trainer(lg.GlorotMonitor(strict=True), max_steps=60, logger=True).fit(
+        module, iter(batches())
+    )
     assert lg.compare("first", "lightning_logs").stage == (change and "loss")
 
 

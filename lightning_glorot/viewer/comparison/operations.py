@@ -53,7 +53,9 @@ class Side:
                 continue
             twins = distances(self._values[row], known) <= self.rounding
             if twins.any() and distances(own[row], theirs[twins]).min() > 100 * self.rounding:
-                return self._user_of(row)
+                inputs = self._values[self._inputs_of(row)]
+                is_cut = not own[row, 0] and (distances(self._values[row], inputs) == 0).any()
+                return self.operations[row] if is_cut else self._user_of(row)
         return None
 
     def is_in_model(self, operation: Operation) -> bool:
