@@ -55,6 +55,13 @@ def in_a_plain_loop(program: Program) -> Report | None:
     return report or _first_warning(monitor.findings, program.steps)
 
 
+def without_arguments(program: Program) -> Report | None:
+    """As under ``glorot run``. Only the step at which the fault began is known."""
+    with watch(strict=True) as monitor:
+        program.fit()
+    return next((Report(f.rule, f.step) for f in monitor.findings if f.severity != "info"), None)
+
+
 def with_torchlens(program: Program) -> Report | None:
     try:
         program.fit(checks := TorchlensChecks())
@@ -77,6 +84,7 @@ def _first_warning(findings: Sequence[Finding], step: int) -> Report | None:
 TOOLS: dict[str, Callable[[Program], Report | None]] = {
     "GlorotMonitor": in_lightning,
     "watch": in_a_plain_loop,
+    "run": without_arguments,
     "torchlens": with_torchlens,
     "nothing": lambda program: program.fit() and None,
 }

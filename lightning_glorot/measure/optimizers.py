@@ -302,11 +302,11 @@ def visible_gradients(optimizer: Optimizer) -> AbstractContextManager[Any]:
 
 
 def _decay_per_step(group: dict[str, Any], is_adam: bool) -> float:
-    """Momentum multiplies it. Adam's own decay is a part of the gradient, so it is not known."""
+    """Momentum multiplies it, except in Muon. Adam's own is in the gradient, and not known."""
     if "betas" in group and not group.get("decoupled_weight_decay", not is_adam):
         return 0
     decay = (_number(group.get("lr")) or 0) * (_number(group.get("weight_decay")) or 0)
-    momentum = _number(group.get("momentum")) or 0
+    momentum = 0 if "ns_steps" in group else _number(group.get("momentum")) or 0
     return decay / (1 - momentum) if momentum < 1 else decay
 
 

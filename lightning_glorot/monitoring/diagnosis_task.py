@@ -51,7 +51,7 @@ class DiagnosisTask(StatisticsTask):
         measured = MeasurementOptions(
             margin=options.margin,
             exact_histograms=options.exact_histograms,
-            collectors=(*COLLECTORS, StepFactsCollector, TraceCollector),
+            collectors=(*COLLECTORS, TraceCollector),
         )
         super().__init__(run, measured, training)
         self._results, self._silencer, self._may_postpone = results, options.silencer, may_postpone

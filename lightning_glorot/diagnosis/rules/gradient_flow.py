@@ -2,16 +2,18 @@
 
 from lightning_glorot.diagnosis.evidence import Evidence, module_of, rms
 from lightning_glorot.diagnosis.remedies import Remedy
-from lightning_glorot.diagnosis.rule import Doc, Fault, Phase, Rule, Symptom
+from lightning_glorot.diagnosis.rule import Doc, Fault, Phase, Rule, Symptom, tracked
 from lightning_glorot.measure.collectors.derivatives import DerivativeCollector
 from lightning_glorot.measure.collectors.ownership import OwnershipCollector
+from lightning_glorot.measure.collectors.step_facts import StepFactsCollector
 
 no_gradient = Rule(
     "no_gradient",
     Doc(
         detects="""Trainable weights feed later ones and get no gradient. Or the gradient is exactly
-        0 from some layer down, and no zero weight explains it. Or the loss uses the second
-        derivative of a network whose activations are all piecewise linear.""",
+        0 from some layer down, and no zero weight explains it. Or the loss is constant and all
+        gradients are 0. Or the loss uses the second derivative of a network whose activations are
+        all piecewise linear.""",
         matters="Those weights never learn, while the rest of the model may.",
         example="h = encoder(x).detach()",
         fix="""Remove the `detach` or the rounding. Under a loss on a second derivative, use tanh or
@@ -21,10 +23,12 @@ no_gradient = Rule(
     ),
     Symptom.STALLED,
     explains=(Symptom.FADING, "collapse"),
-    needs=(OwnershipCollector, DerivativeCollector),
+    needs=(OwnershipCollector, DerivativeCollector, StepFactsCollector),
 )
 # After a gradient this small, an exact 0 is float32 running out and not a cut in the graph.
 NEAR_UNDERFLOW = 1e-20
+# A few batches may have nothing to learn from, but not all of this many measured ones.
+ZERO_IN_A_ROW = 5
 
 
 @no_gradient.check(order=80)
@@ -57,6 +61,30 @@ def _graph_is_cut(evidence: Evidence) -> Fault | None:
         message = "The gradient is exactly 0 from this layer down, so none of them can learn."
         return _cut(stopped, message)
     return None
+
+
+@tracked
+def gradients_are_zero(evidence: Evidence) -> float | None:
+    found = [
+        s.weight_gradients for s in evidence.snapshot.parameters.values() if s.weight_gradients
+    ]
+    layers = (stats.backprop_gradients for stats in evidence.snapshot.layers.values())
+    is_zero = not any(x.rms or x.non_finite for x in (*found, *filter(None, layers)))
+    return float(is_zero) if found else None
+
+
+@no_gradient.check(order=81)
+def _loss_is_constant(evidence: Evidence) -> Fault | None:
+    """A loss that has been brought to 0, as a hinge can be, had gradients before."""
+    past, losses = evidence.past(gradients_are_zero), set(evidence.run.finite_losses)
+    if len(past) < ZERO_IN_A_ROW or not all(past) or len(losses) != 1:
+        return None
+    message = (
+        f"The loss has been {losses.pop():.3g} at every step, and all gradients are exactly 0."
+    )
+    remedy = Remedy(comment="Look for a mask, a weight or a coefficient in the loss that is all 0.")
+    source = evidence[StepFactsCollector].loss_source
+    return Fault("error", [], message, {}, remedy, source, evidence.since(gradients_are_zero))
 
 
 def _cut(names: list[str], message: str) -> Fault:

@@ -42,7 +42,7 @@ FAST_DECAY = 0.01
 DECAY_BEYOND_ANY_GRADIENT = 5
 # Behind a head that starts at zero, decay is all there is for a few steps.
 SHRUNK, FIRST_SETTLED_STEP = 0.75, 4
-USUAL_DECAY, USUAL_DECOUPLED_DECAY = 1e-4, 0.01
+USUAL_DECAY, USUAL_DECOUPLED_DECAY, STILL_USUAL = 1e-4, 0.01, 10
 
 
 @tracked
@@ -58,6 +58,11 @@ def _decay_wins(evidence: Evidence) -> Fault | None:
     share = evidence[UpdateCollector].shrinkage or 0
     is_large_part = share > PARTLY_DECAY or settings.weight_decay > DECAY_BEYOND_ANY_GRADIENT
     has_shrunk = sizes[-1] < SHRUNK * sizes[0] and evidence.step >= FIRST_SETTLED_STEP
+    usual = (
+        USUAL_DECOUPLED_DECAY if settings.is_adaptive and settings.decay_per_step else USUAL_DECAY
+    )
+    if settings.decay_per_step >= FAST_DECAY and settings.weight_decay <= STILL_USUAL * usual:
+        return None  # It is the learning rate that makes a usual decay so fast.
     if settings.decay_per_step >= FAST_DECAY and is_large_part:
         message = (
             f"Weight decay is set to remove {settings.decay_per_step:.1%} of the weights a step."
@@ -69,9 +74,6 @@ def _decay_wins(evidence: Evidence) -> Fault | None:
         )
     else:
         return None
-    usual = (
-        USUAL_DECOUPLED_DECAY if settings.is_adaptive and settings.decay_per_step else USUAL_DECAY
-    )
     remedy = Remedy(f"weight_decay = {usual}", f"It is {settings.weight_decay:.3g}.")
     if settings.weight_decay <= usual:
         remedy = Remedy(comment="Lower the factor of the penalty on the weights in the loss.")

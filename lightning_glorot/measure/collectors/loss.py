@@ -89,7 +89,9 @@ class LossCollector(Collector[Loss]):
     def after_call(self, call: Call, arguments: Sequence[Tensor], result: Tensor) -> None:
         difference, self._difference = self._difference, None
         if call.name in LOSS_FUNCTIONS and arguments[0].ndim:
-            self._add(call, arguments[0], arguments[1], result)
+            output, target = arguments[:2]
+            is_swapped = call.name in REGRESSIONS and target.requires_grad > output.requires_grad
+            self._add(call, *((target, output) if is_swapped else (output, target)), result)
         elif call.name == "sub" and len(arguments) == 2:
             self._note_difference(arguments, result)
         elif difference and _is_error(call) and arguments[0] is difference[0]:
