@@ -50,7 +50,7 @@ def loss_of(model, x, y, change=None):
     return F.cross_entropy(model(x), y)
 
 
-def train(folder, change=None, seed=0, first=0, last=60, state=None):
+def train(folder, change=None, seed=0, first=0, last=60, state=None, narrow=False):
     torch.manual_seed(seed)
     optimizer = torch.optim.AdamW(
         (model := Net(change)).parameters(), 3e-3, weight_decay=0.1 * (change == "decay")
@@ -66,7 +66,7 @@ def train(folder, change=None, seed=0, first=0, last=60, state=None):
             y = y.roll(1) if change == "labels" else y
             optimizer.param_groups[0]["lr"] = 1e-3 if change == "schedule" and step >= 37 else 3e-3
             torch.rand(1 if change == "draws" else 0)
-            with torch.autocast("cpu", enabled=change == "bfloat16"):
+            with torch.autocast("cpu", enabled=change == "bfloat16" or narrow):
                 loss = loss_of(model, x, y, change)
             (loss * (torch.nan if (change, step) == ("NaN", 45) else 1)).backward()
             optimizer.step()
@@ -136,6 +136,16 @@ def test_rounding_is_no_change(name, monkeypatch):
     assert result.same and ("Rounding" in str(result) or name == "Renamed"), result
 
 
+def test_a_small_change_between_two_runs_in_bfloat16():
+    (
+        train("first", narrow=True),
+        train("again", narrow=True),
+        train("second", "smoothing", narrow=True),
+    )
+    result = lg.compare("first", "second")
+    assert lg.compare("first", "again").same and (result.same, result.step) == (False, 0)
+
+
 def test_other_seeds_are_said_first_and_only_real_changes_are_blamed():
     result = compared(None, seed=1)
     assert "different seeds" in result.headline and result.settings == {"seed": (0, 1)}
@@ -143,6 +153,8 @@ def test_other_seeds_are_said_first_and_only_real_changes_are_blamed():
     train("head", "large head", seed=1), train("abs", "activation", seed=1)
     assert lg.compare("first", "head").layers == ("last.weight",)
     assert line_of(lg.compare("first", "abs")).endswith("# activation\n")
+    train("smooth", "smoothing", seed=1)
+    assert line_of(lg.compare("first", "smooth")).endswith("# smoothing\n")
 
 
 @pytest.mark.parametrize(

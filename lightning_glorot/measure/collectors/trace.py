@@ -29,6 +29,7 @@ class Operation(NamedTuple):
         module: The innermost of the model's that was running, or ``None`` outside them all.
         inputs: The numbers of the operations that made its arguments.
         draws: For one that draws random numbers, a checksum of its options. Else it is 0.
+        options: A checksum of its keywords that are switches or fractions, such as ``is_causal``.
     """
 
     number: int
@@ -39,6 +40,7 @@ class Operation(NamedTuple):
     inputs: Sequence[int]
     has_weights: bool
     draws: int
+    options: int
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class TraceCollector(Collector[Trace]):
                 [n for n in map(self._numbers.get, arguments) if n is not None],
                 any(isinstance(tensor, nn.Parameter) for tensor in arguments),
                 _draws(call),
+                _options(call),
             )
         )
         for tensor in call.results:
@@ -146,6 +149,11 @@ class TraceCollector(Collector[Trace]):
 
         if is_plain(tensor) and not (tensor.is_meta or tensor.is_quantized):
             self.keep_row(key, sketch, tensor, sampled)
+
+
+def _options(call: Call) -> int:
+    options = {k: v for k, v in call.kwargs.items() if type(v) in (bool, float) and k != "inplace"}
+    return zlib.crc32(repr(sorted(options.items())).encode()) % 2**16
 
 
 def _draws(call: Call) -> int:

@@ -86,6 +86,8 @@ def compare_runs(first: Run, second: Run) -> Comparison:
         notes += [f"Rounding has made a difference, which grew to {drift:.1g} of a value."] * (
             drift > 0
         )
+        if drift and {"float16", "bfloat16"} & set(arithmetic_of(first.facts)):
+            notes.append("In 16 bits a small change can pass for rounding. Compare in float32 too.")
         headline = f"The runs are the same from step {steps[0]:,} to step {steps[-1]:,}."
         return Comparison(None, None, headline, (), None, settings, results, (), tuple(notes))
     parting = walk.lone_weights if walk.lone_weights and parting.stage != "weights" else parting

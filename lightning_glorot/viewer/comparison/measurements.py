@@ -10,7 +10,7 @@ import numpy as np
 from lightning_glorot._utils.text import counted
 from lightning_glorot.measure.fingerprints import Fingerprints, Table
 from lightning_glorot.statistics.sketch import distances
-from lightning_glorot.viewer.comparison.operations import Side
+from lightning_glorot.viewer.comparison.operations import Side, first_other_options
 from lightning_glorot.viewer.comparison.parting import Parting, by_how_much, rounding_of
 from lightning_glorot.viewer.comparison.record import Records
 from lightning_glorot.viewer.comparison.tables import Pairs, nearest, paired
@@ -24,6 +24,7 @@ _LEAST_AFTER_DRIFT = 0.01
 _FLIP_GAIN, _ONE_FLIP, _LEAST_UPDATE = 30, 0.05, 3e-3
 # Beside the largest gradient, a smaller one may be rounding alone, as for a bias before a norm.
 _NOISE_OF_MATRICES, _NOISE_OF_VECTORS = 1e-4, 1e-2
+_SAME_STATE = 1e-5  # No pass has rounded the weights and buffers that a run starts from.
 _LAST_BIT = 2e-3  # Of the rounding of a pass, the share that storing one number makes.
 
 
@@ -84,6 +85,7 @@ class Walk:
         self.drift = before = max(self.drift, self._records.drift_before(self._step))
         limit = max(self._rounding, before and max(_LEAST_AFTER_DRIFT, _PASS_GAIN * before))
         data, layers = self._data(before), self._layers(limit)
+        self._drift_of_layers = self.drift
         loss = self._loss(max(limit, _LAYER_GAIN * self.drift))
         gradients = self._gradients(is_expected=bool(data or layers) and not before)
         # A difference that changes nothing later is one of bookkeeping, such as an unused field.
@@ -94,6 +96,8 @@ class Walk:
             yield data if loss or self._is_split_alike else None
             self._same += ["the data"] * (self._is_split_alike and "data" in self._a.tables)
             yield self._in_pass(layers, loss, gradients)
+        elif self._rounding > _LEAST_UPDATE and self.drift > before:  # It could hide a change.
+            yield self._other_options()
         self._same = ["the weights", "the data", "the loss", "the gradients"]
         yield self._update()
 
@@ -108,14 +112,12 @@ class Walk:
         self._weight_norms = dict(zip(pairs.names, pairs.second[:, 0], strict=True))
         what = f"only one run has {counted(len(pairs.unpaired), 'tensor')} of that name and shape"
         lone = Parting(self._step, "weights", what, pairs.unpaired) if pairs.unpaired else None
-        if parting := self._judged(
-            "weights", "starting weights", pairs, found, self._rounding / 10
-        ):
+        if parting := self._judged("weights", "starting weights", pairs, found, _SAME_STATE):
             parting.layers = pairs.unpaired + parting.layers
             return parting, lone
         if (buffers := self._pairs("buffers")) and buffers.names:
             found = distances(buffers.first, buffers.second)
-            lone = lone or self._judged("weights", "buffers", buffers, found, self._rounding)
+            lone = lone or self._judged("weights", "buffers", buffers, found, _SAME_STATE)
         return None, lone
 
     def _data(self, drift: float) -> Parting | None:
@@ -187,7 +189,9 @@ class Walk:
             for name, norm in zip(pairs.names, pairs.second[:, 0], strict=True)
             if norm < largest * _NOISE_OF_MATRICES
         }
-        drift = max(self.drift, 0 if self._is_split_alike else self._rounding * _LAST_BIT)
+        drift = max(
+            self._drift_of_layers, 0 if self._is_split_alike else self._rounding * _LAST_BIT
+        )
         limit = max(
             10 * self._rounding if self._rounding < _LEAST_AFTER_DRIFT else self._rounding,
             0 if is_expected else drift and max(_ONE_FLIP, _FLIP_GAIN * drift**0.5),
@@ -239,6 +243,14 @@ class Walk:
             self._same.append("every layer's output")
         self._same += ["the loss"] * (parting is gradients)
         return parting
+
+    def _other_options(self) -> Parting | None:
+        if not (found := first_other_options(self._a.operations, self._b.operations)):
+            return None
+        first, second = found
+        stage = "forward" if Side(self._b, self._a, self._rounding).is_in_model(second) else "loss"
+        what, layers = f"the options of {second.name}", list(filter(None, [second.module]))
+        return Parting(self._step, stage, what, layers, second.source, first.source)
 
     def _judged(
         self, stage: str, noun: str, pairs: Pairs, found: np.ndarray, limit: float

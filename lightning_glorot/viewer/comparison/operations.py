@@ -91,6 +91,15 @@ def first_other_kind(
     return None, None
 
 
+def first_other_options(
+    a: list[Operation], b: list[Operation]
+) -> tuple[Operation, Operation] | None:
+    """Of two passes that make the same calls, the first call with another keyword."""
+    if [op.name for op in a] != [op.name for op in b]:
+        return None
+    return next(((x, y) for x, y in zip(a, b, strict=True) if x.options != y.options), None)
+
+
 def _sketches(fingerprints: Fingerprints, name: str) -> np.ndarray:
     table = fingerprints.tables.get(name)
     return table.sketches if table else np.zeros((0, WIDTH))
