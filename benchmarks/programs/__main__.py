@@ -39,7 +39,7 @@ def examine(tool: str, seed: int, name: str) -> list[Outcome]:
     kind, outcomes = PROGRAMS[name], []
     for broken in (False, True)[: 1 + bool(kind.causes)]:
         before, program = kind(broken, seed).held_out_loss(), kind(broken, seed)
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):
             report = TOOLS[tool](program)
         loss = program.held_out_loss()
         holds = is_broken(loss, outcomes[0].loss) if broken else is_correct(loss, before)

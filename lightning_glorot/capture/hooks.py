@@ -208,7 +208,7 @@ class Hooks(TorchFunctionMode):
 
         if not tensor.requires_grad:
             return
-        self._tensor_handles.append(tensor.register_hook(lambda g: deliver(g, Tensor.detach)))
+        self._tensor_handles.append(tensor.register_hook(lambda g: deliver(g, lambda same: same)))
         # An in-place change drops a view from the graph, and only its base gets a gradient.
         base = torch_internals.base_of(tensor)
         if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:

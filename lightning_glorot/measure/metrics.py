@@ -27,11 +27,7 @@ class Metrics:
     def add(self, step: int, values: Mapping[str, Any]) -> None:
         """What is not a number is left out."""
         with torch_internals.without_function_modes():
-            numbers = {
-                str(name)[:_LONGEST_NAME]: v.detach().clone() if isinstance(v, Tensor) else float(v)
-                for name, v in values.items()
-                if is_number(v)
-            }
+            numbers = {str(n)[:_LONGEST_NAME]: _kept(v) for n, v in values.items() if is_number(v)}
         if numbers:
             self._waiting.append((step, numbers))
 
@@ -46,6 +42,12 @@ class Metrics:
             points.append((step, kept))
         self._waiting = []
         return points
+
+
+def _kept(value: Any) -> Tensor | float:
+    if isinstance(value, Tensor):
+        return value.item() if value.is_cpu else value.detach().clone()
+    return float(value)
 
 
 def is_number(value: Any) -> bool:

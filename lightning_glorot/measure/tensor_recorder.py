@@ -37,7 +37,7 @@ class TensorRecorder:
     ) -> None:
         """Record ``tensor * factor`` for a layer or parameter. The options are SummaryBatch's."""
         statistics = self._readers[reads]
-        if reads in self._sketched and len(values := sample(tensor)):
+        if reads in self._sketched and (values := sample(tensor)).numel():
             scale = (
                 factor.to(values.device, non_blocking=not values.is_cpu)
                 if isinstance(factor, Tensor)

@@ -92,8 +92,10 @@ class SummaryBatch:
 
     def measure(self, key: Hashable, measure: Measure, tensor: Tensor) -> None:
         """Keep the tensor's row of ``measure``, which maps ``[n, *shape]`` to ``[n, ...]``."""
-        if _may_wait(values := local_values(tensor)):
-            self._stackers[values.device].add(key, values.clone(), measure, self._receive)
+        values = tensor if self._is_borrowing and is_plain(tensor) else local_values(tensor)
+        if _may_wait(values):
+            values = values if self._is_borrowing else values.clone()
+            self._stackers[values.device].add(key, values, measure, self._receive)
         else:
             self._receive([key], values[None], measure)
 

@@ -5,29 +5,32 @@ tensors are. NaN means "not known", and an infinite norm "NaN or inf".
 """
 
 import functools
-import hashlib
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_glorot._utils.tensors import sampled_values
+from lightning_glorot._utils.tensors import is_plain, local_values, sampled_values
 
 WIDTH, _MOST_VALUES = 4, 2**14
 # From fewer values than this, the products could be solved for the values. They are left out.
 _FEWEST_VALUES = 32
+_PRIME = 2**31 - 1
 
 Sketched = tuple[str, tuple[int, ...], np.ndarray]  # A tensor's name, its shape and its sketch.
 
 
 def sample(tensor: Tensor) -> Tensor:
     """In logical order, so that a reshaped tensor has the same one."""
-    return sampled_values(tensor, _MOST_VALUES).float()
+    is_small = is_plain(tensor) and tensor.numel() <= _MOST_VALUES
+    if is_small and not torch.is_grad_enabled():
+        return tensor.float()
+    return (local_values(tensor) if is_small else sampled_values(tensor, _MOST_VALUES)).float()
 
 
 def sketch(rows: Tensor) -> Tensor:
     """``[n, WIDTH]`` for a stack of samples, for each value: so the norm is a root mean square."""
-    count = rows.shape[1]
+    count = (rows := rows.reshape(len(rows), -1)).shape[1]
     products = rows @ _directions(rows.device)[:count] * (count >= _FEWEST_VALUES)
     return torch.cat([rows.norm(dim=1, keepdim=True), products], 1) / count**0.5
 
@@ -59,8 +62,9 @@ def joined(sketches: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _directions(device: torch.device) -> Tensor:
-    """Of unit variance. A hash gives the same ones under every version of every library."""
-    digest = hashlib.shake_128(b"lightning-glorot").digest(_MOST_VALUES * (WIDTH - 1))
-    values = (np.frombuffer(digest, np.uint8).astype(np.float32) - 127.5) / np.float32(73.9)
+    """Of unit variance. Whole numbers give the same ones on every device and in every version."""
     with torch.inference_mode(False):
-        return torch.from_numpy(values.reshape(_MOST_VALUES, -1)).to(device)
+        numbers = torch.arange(1, _MOST_VALUES * (WIDTH - 1) + 1, device=device) * 48271 % _PRIME
+        for _ in range(3):
+            numbers = (numbers * numbers + 12345) % _PRIME
+        return ((numbers % 256).float().view(_MOST_VALUES, -1) - 127.5) / 73.9

@@ -79,7 +79,7 @@ class StepFactsCollector(Collector[StepFacts]):
             self._autocast = _name_of(torch.get_autocast_dtype(device))
 
     def after_call(self, call: Call, arguments: Sequence[Tensor], result: Tensor) -> None:
-        if self._has_loss or not result.requires_grad:
+        if self._has_loss or not result.requires_grad or nn.parameter.is_lazy(result):
             return
         if result.numel() == 1:  # Scaling a loss does not move its line, and adding another does.
             lines = list(filter(None, map(self._lines.get, arguments)))

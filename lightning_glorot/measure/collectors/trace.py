@@ -89,7 +89,7 @@ class TraceCollector(Collector[Trace]):
     def after_call(self, call: Call, arguments: Sequence[Tensor], result: Tensor) -> None:
         if not self._is_tracing or (number := len(self._operations)) == _MOST_OPERATIONS:
             return
-        if isinstance(result, nn.Parameter) or result.is_nested:
+        if isinstance(result, nn.Parameter) or nn.parameter.is_lazy(result) or result.is_nested:
             return
         finder = self.finder
         self._operations.append(
