@@ -71,6 +71,6 @@ def test_transferring_a_rate():
 def test_the_examples_of_other_loops(name, arguments):
     done = python(ROOT / f"examples/{name}.py", "--steps=20", *arguments)
     assert "backprop_std" in done.stdout and done.stdout.count("No fault found") == 1
-    assert "lightning-glorot:" not in done.stderr
+    assert done.stderr.count("lightning-glorot:") == done.stderr.count("No fault found in 20 ") == 1
     (events,) = Path("runs").rglob("events.*")
     assert read_events(events.parent).Tags()["histograms"]

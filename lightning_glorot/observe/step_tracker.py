@@ -250,8 +250,13 @@ class StepTracker:
             caller = caller.f_back
         if (self._stepping and caller) or torch_internals.graph_task_id() != -1:
             return  # It is a part of an outer step, or a hook steps during the backward pass.
-        self._stepping = (optimizer := self._owners[id(optimizer)]), frame
+        optimizer = self._owners[id(optimizer)]
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        is_new = self._last_steps.get(optimizer) == -math.inf and self._ends_steps and self._steps
+        if is_new and not (self._evaluations or self._updated or closure):
+            self._last_steps[optimizer] = self._steps  # Its first step is a part of the one before.
+            return
+        self._stepping = optimizer, frame
         if self._sees_updates and (not callable(closure) or self.expects_update):
             self.before_update(optimizer)
 

@@ -177,11 +177,13 @@ class Discovery:
         ]
         if optimizer not in known and not any(monitor.tracker.is_stepping for monitor in live):
             weights = weights_of(optimizer)
-            if not self._run_of(ids_of(weights)):
+            run = None
+            if not self._run_of(ids_of(weights)):  # It may have been made for the wrong model.
                 self._unused[optimizer] = None
-            if (
-                run := self._claim(weights, None, is_late=not has_closure)
-            ) and optimizer not in run.optimizers:
+                guesses = (r for r in self._own_runs() if r.has_begun and not r.has_stepped)
+                run = next((guess for guess in guesses if not guess.optimizers), None)
+            run = run or self._claim(weights, None, is_late=not has_closure)
+            if run and optimizer not in run.optimizers:
                 self._adopt(run, optimizer)
         self._unused.pop(optimizer, None)
         self._settled.add(id(optimizer))
@@ -234,6 +236,7 @@ class Discovery:
             model = model_of(
                 [w for x in unused for w in weights_of(x)] if holders else weights, called
             )
+        unused = unused if holders or is_instance_of(called, "DeepSpeedEngine") else []
         self._start(run := self.next_run(), model, unused, is_late)  # type: ignore[arg-type]
         return run
 

@@ -110,6 +110,8 @@ class Run:
         """
         own = ids_of(model.parameters() if (model := self.model) is not None else ())
         new = ids_of(OptimizerView([x for x in holders if x not in self.optimizers]).parameters)
+        if not self.has_stepped and self.has_begun and new and new <= own:
+            return False  # It makes its optimizers only after the first backward pass.
         if not self.has_stepped:  # Without an optimizer, only the graph shows all of the model.
             is_larger = ids_of(w for w in weights if isinstance(w, nn.Parameter)) - own
             return bool(new or (is_larger and not self.is_likely))

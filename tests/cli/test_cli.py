@@ -340,7 +340,19 @@ def test_a_remote_root_folder_gets_every_file(glorot, logger):
 def test_help_lists_every_command_without_importing_torch():
     done = python("-X", "importtime", "-m", "lightning_glorot", "--help")
     listed = re.findall(r"^  ([\w-]+)  ", done.stdout, re.M)
-    assert " ".join(listed) == "fit validate test diagnose find-lr report sweep reproduce demo"
+    assert listed == [
+        "run",
+        "fit",
+        "validate",
+        "test",
+        "diagnose",
+        "find-lr",
+        "report",
+        "compare",
+        "sweep",
+        "reproduce",
+        "demo",
+    ]
     assert "lightning_glorot" in done.stderr and "torch" not in done.stderr
 
 

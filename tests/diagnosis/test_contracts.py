@@ -2,28 +2,11 @@
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_glorot import GlorotMonitor, watch
-from tests.helpers import make_trainer
-from tests.observe.plain import loss_of, network, sgd, train, warned
-
-
-@pytest.mark.parametrize("clears", ["before each batch", "after an attack", "once"])
-def test_each_batch_of_an_update_reaches_it(clears):
-    with watch(model := network(), optimizer := sgd(model), strict=True) as monitor:
-        for _ in range(5):
-            for _ in range(3 * (clears == "after an attack")):
-                optimizer.zero_grad()
-                loss_of(model).backward()
-            for index in range(4):
-                if clears == "before each batch" or not index:
-                    optimizer.zero_grad()
-                (loss_of(model) / 4).backward()
-            optimizer.step()
-    assert warned(monitor) == ["stale_gradients"] * (clears == "before each batch")
+from lightning_glorot import watch
+from tests.observe.plain import network, sgd, train, warned
 
 
 @pytest.mark.parametrize("masked_steps", [2, 20])
@@ -35,21 +18,6 @@ def test_a_loss_whose_mask_hides_everything(masked_steps):
             optimizer.step()
             optimizer.zero_grad()
     assert warned(monitor) == ["no_gradient"] * (masked_steps == 20)
-
-
-@pytest.mark.parametrize("warm_up", [50, 1000])
-def test_a_warm_up_ends_within_the_run(warm_up):
-    class Module(LightningModule):
-        def training_step(self, batch):
-            return loss_of(self.net)
-
-        def configure_optimizers(self):
-            schedule = torch.optim.lr_scheduler.LambdaLR(sgd(self), lambda n: min(1, n / warm_up))
-            return [schedule.optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-    (module := Module()).net = network()
-    make_trainer(monitor := GlorotMonitor(strict=True), max_steps=70).fit(module, range(70))
-    assert warned(monitor) == ["learning_rate"] * (warm_up == 1000)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -24,11 +24,6 @@ from tests.observe.plain import (
 )
 
 
-@pytest.fixture(autouse=True)
-def _no_earlier_optimizers():
-    gc.collect()
-
-
 def watch(*args, **options):
     return lg.watch(*args, log_dir="logs", strict=True, **options)
 

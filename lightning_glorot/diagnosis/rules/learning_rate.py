@@ -72,8 +72,6 @@ LITTLE_MOVEMENT, NO_MOVEMENT = 0.25, 0.01
 EARLY_SHARE, EARLY_STEPS, LATEST_EARLY_STEP = 1 / 3, 200, 1000
 # A warm-up that has not reached this share of the set value has hardly begun.
 BARELY_WARM = 0.2
-# One that ends the run below this share has cost it most of its training.
-TOO_COLD = 0.25
 # A schedule that changes less often than once in this many steps is stepped by epoch.
 STEPS_BETWEEN_CHANGES = 8
 # Below this share of its peak, for this many steps, a learning rate has ended the training.
@@ -138,13 +136,8 @@ def _schedule_stays_low(evidence: Evidence) -> Fault | None:
         max(EARLY_SHARE * planned, ENDED_FOR) if planned else EARLY_STEPS
     )
     is_by_epoch = changes * STEPS_BETWEEN_CHANGES < len(rates)
-    # At the pace of a linear warm-up, it would not get far before the run ends.
-    is_too_long = planned and peak * planned / max(evidence.step, 1) < TOO_COLD * base
-    is_too_long = is_too_long and rates[-1][1] == peak
     # A base of 1 lets the schedule give the learning rate itself.
-    if not (
-        has_had_time and (is_by_epoch or is_too_long) and base < 1 and peak < BARELY_WARM * base
-    ):
+    if not (has_had_time and is_by_epoch and base < 1 and peak < BARELY_WARM * base):
         return None
     message = (
         f"After {evidence.step} steps, the learning rate has reached only {peak:.3g} of its set "

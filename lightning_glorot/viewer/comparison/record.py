@@ -63,9 +63,8 @@ class Records:
             np.pad(self._losses, (0, _STEPS_TO_SHOW - 1)), _STEPS_TO_SHOW
         ).max(1)
         gradients = self._distances("gradient_norm")
-        gradients *= (
-            gradients[0] < 10 * self._rounding
-        )  # Each model's norm is estimated in its own way.
+        if not gradients[0] < 10 * self._rounding:  # Each model's is estimated in its own way.
+            gradients[:] = 0
         earlier = np.maximum(drift, np.concatenate([[0], np.maximum.accumulate(gradients)[:-1]]))
         kinds = [
             (
