@@ -1,6 +1,7 @@
 """Runs the product on the simulated device, and prints what test_devices.py checks."""
 
 import json
+import tempfile
 
 import torch
 from torch import nn
@@ -86,14 +87,15 @@ def awkward_placements():
     x, y = torch.randn(32, 8, requires_grad=True), to_device(torch.arange(32) % 3)
     optimizer = torch.optim.SGD(last.parameters(), 0.1, foreach=False)
     optimizer.param_groups[0]["lr"] = to_device(torch.tensor(0.25))
-    with lg.watch(net, optimizer, log_dir="placed", strict=True) as monitor, torch.device(DEVICE):
+    logs = tempfile.TemporaryDirectory()
+    with lg.watch(net, optimizer, log_dir=logs.name, strict=True) as monitor, torch.device(DEVICE):
         for _ in range(3):
             F.cross_entropy(net(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
     return [
         monitor.snapshot.layers["1"].backprop_std > 0,
-        *map(float, recorded("placed", "learning_rate")),
+        *map(float, recorded(logs.name, "learning_rate")),
     ]
 
 
