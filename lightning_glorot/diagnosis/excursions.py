@@ -48,11 +48,11 @@ class Signal(str, Enum):
         if self is Signal.NON_FINITE:  # Under a loss scaler, gradients overflow now and then.
             is_unscaled = np.isnan(rows["loss_scale"])
             return 1.0 * (np.isinf(rows["loss"]) | np.isinf(rows["gradient_norm"]) & is_unscaled)
-        column = rows[self]
-        is_unknown = np.isinf(column)
+        column = rows[self].copy()
+        column[np.isinf(column)] = np.nan
         if self is Signal.INPUTS:
-            is_unknown |= rows["input_is_integer"]
-        return np.where(is_unknown, np.nan, column)
+            column[rows["input_is_integer"]] = np.nan
+        return column
 
     def known(self, rows: np.ndarray) -> list[float]:
         values = self.of(rows)

@@ -258,3 +258,14 @@ def test_an_optimizer_that_is_replaced_is_named():
     with pytest.warns(RuntimeWarning, match="no update"), watch(model, optimizer := sgd(model)):
         train(model, optimizer, 3)
         train(model, sgd(model), 20)
+
+
+@pytest.mark.parametrize("width", [8, 2048])
+def test_a_loop_may_resize_its_batch_in_place(width):
+    model, x = nn.Linear(width, 1), torch.empty(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    with watch(model, optimizer, strict=True):
+        for size in (4, 8, 16, 32):
+            model(x.resize_(size, width).fill_(1)).square().mean().backward()
+            optimizer.step()
+    assert all(tensor.untyped_storage().resizable() for tensor in (x, *model.parameters()))

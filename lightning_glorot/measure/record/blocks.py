@@ -120,8 +120,8 @@ class BlockSample:
 
     def held_by(self, optimizer: Optimizer) -> set[int]:
         """Which of the gradients that are read belong to its update."""
-        held = set(weights_of(optimizer))
-        return {n for n, read in enumerate(self._reads) if read.parameter in held}
+        held = set(map(id, weights_of(optimizer)))
+        return {n for n, read in enumerate(self._reads) if id(read.parameter) in held}
 
     def read_gradients(self) -> tuple[list[int], Tensor | None]:
         """The positions of the parameters that have a gradient, and the norms of what is read."""

@@ -78,6 +78,7 @@ class StepRecorder:
         self._waiting: deque[tuple[Values, Tensor]] = deque(maxlen=64 * _MOST_BATCHES)
         self._sample: BlockSample | None = None
         self._last_weights: Values | None = None
+        self._has_old_weights = False  # As of the latest ``rows``.
         self._corrections = np.ones(MOST_BLOCKS + 1)
 
     @property
@@ -99,18 +100,15 @@ class StepRecorder:
                 return False
             is_computed, x = x.grad_fn is not None, x.detach() if x.requires_grad else x
             some = x if x.numel() == count else spread_sample(x.contiguous(), count)
-            norm = torch.linalg.vector_norm(some := some.float())
-            if norm.is_cpu:
-                values, fingerprint = [norm.item()], [zlib.crc32(some.numpy().tobytes())]
+            checksum: Values
+            if some.is_cpu:
+                some = some.to(torch.float32, copy=True)  # What NumPy has seen cannot be resized.
+                norm = [torch.linalg.vector_norm(some).item()]
+                checksum = [zlib.crc32(some.numpy().tobytes())]
             else:
-                projections = (_directions(count, some.device) * some.flatten()).sum(1)
-                values, fingerprint = self._later(norm), self._later(projections)  # type: ignore[assignment]
-            self.inputs = (
-                values,
-                count,
-                not x.is_floating_point(),
-                [] if is_computed else fingerprint,
-            )  # type: ignore[assignment]
+                norm = self._later(torch.linalg.vector_norm(some := some.float()))
+                checksum = self._later((_directions(count, some.device) * some.flatten()).sum(1))
+            self.inputs = norm, count, not x.is_floating_point(), [] if is_computed else checksum
         return True
 
     def note_loss(
@@ -192,6 +190,7 @@ class StepRecorder:
             _fill_batches(rows, self._steps)
         rows["rank"] = self._rank
         if self._sample and self._steps:
+            self._has_old_weights = self._sample.has_old_weights
             with np.errstate(all="ignore"):
                 self._fill_gradients(rows, self._sample)
                 self._fill_weights(rows, self._sample)
@@ -203,7 +202,7 @@ class StepRecorder:
         One is for the inputs of each batch, and two are for each step's inputs and sampled weights.
         """
         of_batches, of_steps = [], {}
-        has_weights = self._sample is not None and not self._sample.has_old_weights
+        has_weights = self._sample is not None and not self._has_old_weights
         for step in self._steps:
             inputs, weights = array("d"), array("d", step.weights or () if has_weights else ())
             for batch in step.batches:
@@ -281,7 +280,7 @@ class StepRecorder:
         np.copyto(self._corrections, factors, where=np.isfinite(factors) & (factors > 0))
 
     def _fill_weights(self, rows: np.ndarray, sample: BlockSample) -> None:
-        if sample.has_old_weights or not (blocks := sample.watched_blocks):
+        if self._has_old_weights or not (blocks := sample.watched_blocks):
             return
         unknown = [math.nan] * len(blocks) * WEIGHTS_IN_A_BLOCK
         known = [self._last_weights, *[step.weights for step in self._steps]]
