@@ -414,6 +414,11 @@ def node_inputs(node: Any) -> list[tuple[list[int], torch.dtype]]:
     return [(metadata.shape, metadata.dtype) for metadata in node._input_metadata]
 
 
+def node_number(node: Any) -> int:
+    """Each thread numbers the nodes of the autograd graph as it makes them."""
+    return node._sequence_nr()
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether reading a tensor that autograd saves now would run code, as under a checkpoint."""
     try:

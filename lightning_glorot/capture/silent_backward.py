@@ -4,9 +4,11 @@
 Calling the graph's nodes directly runs none, frees no saved tensor and sets no ``.grad``.
 """
 
+import heapq
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -37,11 +39,11 @@ def dependence(
 def _gradients(
     output: GradientEdge, direction: Tensor, inputs: Sequence[GradientEdge]
 ) -> Iterator[tuple[int, Tensor]]:
-    order = _between(output.node, {edge.node for edge in inputs})
+    graph = _between(output.node, {edge.node for edge in inputs})
     arrived: dict[Node, dict[int, Tensor]] = defaultdict(dict)
     arrived[output.node][output.output_nr] = direction
-    for node, parents in order.items():
-        gradients = arrived.pop(node, {})
+    for node in _in_autograds_order(graph):
+        parents, gradients = graph[node], arrived.pop(node, {})
         for index, edge in enumerate(inputs):
             if edge.node is node and edge.output_nr in gradients:
                 yield index, gradients[edge.output_nr]
@@ -67,7 +69,7 @@ def _call(node: Node, gradients: dict[int, Tensor]) -> Sequence[Tensor | None]:
 
 
 def _between(start: Node, ends: set[Node]) -> dict[Node, set[Node]]:
-    """The nodes on a path from the start to an end, each before its parents on such a path."""
+    """The nodes on a path from the start to an end, each with its parents on such a path."""
     found: dict[Node, set[Node]] = {}
     seen, waiting = set(), [(start, False)]
     while waiting:
@@ -82,4 +84,16 @@ def _between(start: Node, ends: set[Node]) -> dict[Node, set[Node]]:
         elif node not in seen:
             seen.add(node)
             waiting += [(node, True), *((parent, False) for parent in parents)]
-    return dict(reversed(found.items()))
+    return found
+
+
+def _in_autograds_order(graph: dict[Node, set[Node]]) -> Iterator[Node]:
+    """The newest first. In another order, gradients wait in numbers and fragment the heap."""
+    children = Counter(chain.from_iterable(graph.values()))
+    ready = [(0, 0, node) for node in graph if not children[node]]
+    while ready:
+        yield (node := heapq.heappop(ready)[-1])
+        for parent in graph[node]:
+            children[parent] -= 1
+            if not children[parent]:
+                heapq.heappush(ready, (-torch_internals.node_number(parent), id(parent), parent))

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lightning_glorot as lg
-from lightning_glorot.capture.silent_backward import dependence
+from lightning_glorot.capture.silent_backward import _between, _in_autograds_order, dependence
 from lightning_glorot.measure.collectors.dependence import NOT_PROBED
 from tests.helpers import fingerprint
 from tests.zoo import Forward
@@ -42,6 +42,20 @@ def test_it_equals_autograd_and_runs_no_hook(name, autocast):
     ((_, found),) = dependence(get_gradient_edge(y), direction, [get_gradient_edge(x)])
     assert not calls
     torch.testing.assert_close(found, torch.autograd.grad(y, x, direction)[0], atol=1e-2, rtol=1e-2)
+
+
+def test_it_visits_the_nodes_of_a_scan_in_autograds_order():
+    """Else each time step's gradient waits, and the heap grows with the square of their number."""
+    x, state, states = torch.randn(2, 9, 4, requires_grad=True) + 0, 0, []
+    gates, inputs = x.sigmoid(), x.tanh()
+    for step in range(9):
+        states.append(state := gates[:, step] * state + inputs[:, step])
+    y, autograds = torch.stack(states), []
+    graph = _between(y.grad_fn, {x.grad_fn})
+    for node in graph:
+        node.register_prehook(lambda _, node=node: autograds.append(node))
+    y.sum().backward()
+    assert list(_in_autograds_order(graph)) == autograds and len(graph) > 36
 
 
 class Counting(torch.autograd.Function):
