@@ -94,6 +94,8 @@ class PrivateCopy(ExitStack):
         if self._memory.is_shared and not self._is_sharing:
             self._is_sharing = True
             self.enter_context(self._memory)
+            self.enter_context(warnings.catch_warnings())  # Collating a shared array would warn.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return twin
 
     def has_copied(self, value: Any) -> bool:
@@ -181,9 +183,6 @@ class PrivateCopy(ExitStack):
         is_huge_map = isinstance(array, np.memmap) and array.nbytes > _LARGEST_MAP_COPIED
         if self._fits(array.nbytes) or not (self._share_arrays or is_huge_map):
             return array.copy("K")
-        if not self._memory.array_bounds:  # Collating them would warn.
-            self.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         start, spans = array.ctypes.data, np.subtract(array.shape, 1) * array.strides
         self._memory.array_bounds.extend(
             start + spans[side].sum() for side in (spans < 0, spans > 0)

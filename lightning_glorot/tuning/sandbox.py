@@ -24,6 +24,7 @@ from lightning_glorot.capture.private_copy import (
     PrivateCopy,
     is_logger,
 )
+from lightning_glorot.tuning.trial_copy import TrialCopy
 
 Value = TypeVar("Value")
 Assign = Callable[[Any], None]
@@ -50,15 +51,10 @@ class Sandbox:
 
     @contextmanager
     def copy_of(self, value: Value) -> Iterator[Value]:
-        """The first copy is only set up for training, and each trial copies that copy.
-
-        A stream that can be read in the first copy was made there, so it is not the user's.
-        """
+        """The first copy is only set up for training, and each trial copies that copy."""
         self.free_memory()
-        is_trial = bool(self._open)
-        with PrivateCopy(
-            share_weights=not is_trial, share_arrays=self._share_arrays, share_streams=is_trial
-        ) as private:
+        make: Any = TrialCopy if self._open else functools.partial(PrivateCopy, share_weights=True)
+        with make(share_arrays=self._share_arrays) as private:
             twin = private.of(value)
             for assign, original, own in self._copy_variables(private):
                 private.callback(assign, original)

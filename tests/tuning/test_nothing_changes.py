@@ -18,7 +18,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -26,6 +26,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import lightning_glorot as lg
 from lightning_glorot._utils.errors import InputError
+from lightning_glorot.capture.private_copy import PrivateCopy
 from tests.helpers import Task, Wrapped, all_tags, fingerprint, make_trainer, read_events
 
 X = torch.randn(256, 8, generator=torch.Generator().manual_seed(0))
@@ -157,6 +158,45 @@ def test_the_next_batch_is_the_same_after_a_search(kind):
         return next(iter(loader))[0]
 
     assert torch.equal(next_batch(False), next_batch(True))
+
+
+class Table(Dataset):
+    """It changes each row that it reads."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return 256
+
+    def __getitem__(self, index):
+        row = self.rows[index]
+        row["x"] += 0.1
+        row["reads"].append(index)
+        return torch.as_tensor(row["x"][:8]) * len(row["reads"]), row["y"]
+
+
+@pytest.mark.parametrize("width", [8, 4096])
+@pytest.mark.parametrize("make", [torch.clone, Tensor.detach, lambda x: x.numpy().copy()])
+def test_a_trial_copies_only_the_rows_that_it_reads_of_a_long_list(make, width, monkeypatch):
+    def table(count):
+        values = X.repeat(8, width // 8)[:count]
+        return Table(
+            [{"x": make(x), "y": int(Y[n % 256]), "reads": []} for n, x in enumerate(values)]
+        )
+
+    short, long, copied = table(256), table(2048), []
+    expected, copy_items = losses(find(network(), DataLoader(short, 32))), PrivateCopy._copy_items
+
+    def counted(self, value, *others):
+        copied.append(isinstance(value, dict) and "reads" in value)
+        return copy_items(self, value, *others)
+
+    monkeypatch.setattr(PrivateCopy, "_copy_items", counted)
+    assert losses(find(network(), DataLoader(long, 32))) == expected
+    assert 2048 < sum(copied) < 3 * 2048
+    for row, x in zip(long.rows, X.repeat(8, 1), strict=True):
+        assert torch.equal(torch.as_tensor(row["x"][:8]), x) and not row["reads"]
 
 
 class Augmented(Rows):
