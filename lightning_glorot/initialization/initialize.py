@@ -35,7 +35,11 @@ STRATEGIES: dict[str, Strategy] = {
     "lsuv": LSUV(),
     "auto": Auto(),
 }
-_BY_FORCE = Remedy(comment="Name the layers that are new in layers=, and pass overwrite=True.")
+# By a word in the reason for leaving some weights: what to do in place of the same call again.
+_INSTEAD = {
+    "trained": Remedy(comment="Name the layers that are new in layers=, and pass overwrite=True."),
+    "fans": Remedy(comment="Set the weights that were left yourself, with torch.nn.init."),
+}
 
 
 @dataclass(frozen=True)
@@ -63,10 +67,10 @@ class InitializationReport:
             names = [name for name, why in self.skipped.items() if why == reason]
             lines.append(f"Left {some(names)}: {reason}.")
         if self.diagnosis:  # The rules that take a run or an optimizer are beside the point here.
-            findings = self.diagnosis.findings
-            if any("trained" in reason for reason in self.skipped.values()):
+            findings, reasons = self.diagnosis.findings, " ".join(self.skipped.values())
+            if instead := next((_INSTEAD[word] for word in _INSTEAD if word in reasons), None):
                 findings = [
-                    replace(f, remedy=_BY_FORCE) if isinstance(f.remedy, NewWeights) else f
+                    replace(f, remedy=instead) if isinstance(f.remedy, NewWeights) else f
                     for f in findings
                 ]
             lines.append(f"Now: {replace(self.diagnosis, findings=findings, checked=())}")

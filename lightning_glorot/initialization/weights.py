@@ -88,8 +88,13 @@ def _layout(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float,
         return columns * kernel[0], rows * kernel[0], 1
     if isinstance(module, nn.Linear):
         return columns, rows, 1
-    # A dense layer of someone's own: its bias tells which axis is the output.
-    bias = getattr(module, "bias", None)
-    if name == "weight" and not kernel and isinstance(bias, Tensor) and bias.ndim == 1:
-        return (columns, rows, 1) if len(bias) == rows else (rows, columns, 1)
-    return None
+    outputs = _outputs_of(module) if name == "weight" and not kernel else None
+    return {columns: (rows, columns, 1), rows: (columns, rows, 1)}.get(outputs or -1)
+
+
+def _outputs_of(module: nn.Module) -> int | None:
+    """For a dense layer of someone's own: the length of its bias, or else what it declares."""
+    if isinstance(bias := getattr(module, "bias", None), Tensor) and bias.ndim == 1:
+        return len(bias)
+    declared = (getattr(module, name, None) for name in ("out_features", "out_channels"))
+    return next((size for size in declared if isinstance(size, int)), None)

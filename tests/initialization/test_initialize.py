@@ -110,3 +110,30 @@ def test_a_generator_makes_it_repeatable_and_spares_the_global_one():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class Dense(nn.Module):
+    """It has no bias, as in PyTorch Geometric."""
+
+    def __init__(self, inputs, outputs, size=None, is_transposed=False):
+        super().__init__()
+        self.is_transposed, shape = is_transposed, (inputs, outputs)
+        self.weight = nn.Parameter(torch.randn(shape if is_transposed else shape[::-1]))
+        if size:
+            setattr(self, size, outputs)
+
+    def forward(self, x):
+        return x @ (self.weight if self.is_transposed else self.weight.T)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("size", ["out_features", "out_channels"])
+def test_a_dense_layer_without_a_bias_is_known_by_its_declared_size(size, is_transposed):
+    initialize(layer := Dense(400, 100, size, is_transposed), "lecun")
+    assert layer(torch.randn(500, 400)).var().item() == pytest.approx(1, rel=0.05)
+
+
+def test_the_result_does_not_advise_the_call_that_has_just_left_the_weights():
+    model = nn.Sequential(*(part for _ in range(6) for part in (Dense(32, 32), nn.ReLU())))
+    printed = str(initialize(model, "auto", (torch.randn(64, 32), torch.arange(64) % 32)))
+    assert "torch.nn.init" in printed and "initialize(" not in printed
