@@ -1,5 +1,6 @@
 """Which code a run has used."""
 
+import functools
 import platform
 import subprocess
 import sys
@@ -12,6 +13,12 @@ _SECONDS_FOR_GIT = 2
 
 def versions() -> dict[str, str]:
     """Of Python and of each package that has been imported."""
+    return _versions_among(len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _versions_among(modules: int) -> dict[str, str]:
+    """There are thousands of modules, so they are read again only when their number changes."""
     packages = {
         name: object.__getattribute__(module, "__dict__").get("__version__")  # It may be lazy.
         for name, module in sys.modules.copy().items()

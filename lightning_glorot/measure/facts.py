@@ -4,6 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from itertools import filterfalse
 from statistics import median
 from typing import Any, NamedTuple
@@ -83,8 +84,9 @@ class Facts:
         counts = self._known.setdefault("validation", Counter[str]())
         counts.update(count=1, in_training_mode=is_training + 0, with_gradients=has_gradients + 0)
 
-    def add_measurement(self, snapshot: Snapshot, step: StepFacts) -> None:
+    def add_measurement(self, snapshot: Snapshot, step: StepFacts, has_probe_batch: bool) -> None:
         known = self._known
+        known["has_probe_batch"] = has_probe_batch or known.get("has_probe_batch", False)
         if "start" not in known:
             known |= {"start": _scales(snapshot), **commit()}
         known |= {"model": step.model, "autocast": step.autocast or known.get("autocast")}
@@ -145,7 +147,8 @@ class _Weights:
             now = (stats.weights.mean, stats.weights.std) if stats.weights else (0.0, 0.0)
             first = self._at_first.setdefault(name, now)
             # Weights that start at zero have no ratio, and their first update shows only later.
-            if stats.update_ratio or not np.allclose(first, now, rtol=1e-5, atol=1e-5 * first[1]):
+            is_close = partial(math.isclose, rel_tol=1e-5, abs_tol=1e-5 * first[1])
+            if stats.update_ratio or not all(map(is_close, first, now)):
                 self._moved.add(name)
 
     def to_dict(self) -> dict[str, Any]:

@@ -92,7 +92,9 @@ class DiagnosisTask(StatisticsTask):
         if not self._is_rerun:
             found = fingerprints_of(snapshot, shares[0])
             self.fingerprints = found if self._is_first else found.compact()
-        self._results.facts.add_measurement(snapshot, evidence[StepFactsCollector])
+        self._results.facts.add_measurement(
+            snapshot, evidence[StepFactsCollector], self._is_on_fixed_batch
+        )
         run = replace(evidence.run, rows=timeline.rows)
         if loop.may_skip_steps and evidence.loss.is_finite:  # The NaN was that of a skipped step.
             run = replace(run, non_finite=None)

@@ -185,6 +185,8 @@ class Discovery:
             run = run or self._claim(weights, None, is_late=not has_closure)
             if run and optimizer not in run.optimizers:
                 self._adopt(run, optimizer)
+        elif optimizer in self._unused and (run := self._run_of(ids_of(weights_of(optimizer)))):
+            self._drop_earlier_holders(run, optimizer)
         self._unused.pop(optimizer, None)
         self._settled.add(id(optimizer))
 
@@ -257,6 +259,16 @@ class Discovery:
         if monitor := run.monitor:
             monitor.enter(
                 monitor.use_optimizers, [*(x for x in run.optimizers if x not in old), optimizer]
+            )
+
+    def _drop_earlier_holders(self, run: Run, optimizer: Optimizer) -> None:
+        """An optimizer of an earlier cell or fit may still be alive, and hold the same weights."""
+        own, others = ids_of(weights_of(optimizer)), set(run.optimizers) - {optimizer}
+        old = {x for x in others if x in self._unused and ids_of(weights_of(x)) == own}
+        if old and run.monitor and optimizer in run.optimizers:
+            self._replaced.update(old)
+            run.monitor.enter(
+                run.monitor.use_optimizers, [x for x in run.optimizers if x not in old]
             )
 
     def _settle(self) -> None:

@@ -15,10 +15,14 @@ def facts_in_words(facts: Mapping[str, Any]) -> list[Row]:
     """A label and a text for each topic on which something is known."""
     if not facts:
         return []
+    where = " in the probe batch" if facts.get("has_probe_batch") else ""
+    inputs, targets = (
+        [_tensor(x) + where for x in facts.get(name, [])[:2]] for name in ("inputs", "targets")
+    )
     topics: dict[str, Iterable[str | None]] = {
         "model": _model(facts.get("model"), facts.get("start")),
-        "inputs": [*map(_tensor, facts.get("inputs", [])[:2]), _batches(facts.get("batches"))],
-        "targets": map(_tensor, facts.get("targets", [])[:2]),
+        "inputs": [*inputs, _batches(facts.get("batches"))],
+        "targets": targets,
         "loss": [_loss(facts.get("loss", {})), _passes(facts.get("backward_passes"))],
         "updates": [_optimizers(facts), _clipping(facts.get("clipping")), _precision(facts)],
         "validation": [_validation(facts.get("validation"))],

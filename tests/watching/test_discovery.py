@@ -222,6 +222,25 @@ def test_an_optimizer_for_the_wrong_model_is_found():
     assert warned(monitor)[:1] == ["not_optimized"] and folders() == ["logs"]
 
 
+def test_an_earlier_optimizer_of_the_same_weights_is_left_out():
+    train(model := network(), earlier := sgd(model), 3)
+    optimizer = torch.optim.Adam(model.parameters())
+    with watch():
+        train(model, optimizer, 5)
+    assert recorded(name="learning_rate") == pytest.approx([0.001] * 5)
+    assert [x["class"] for x in summary()["facts"]["optimizers"]] == ["Adam"]
+    assert nothing_is_attached(earlier)
+
+
+def test_two_optimizers_that_take_turns_on_the_same_weights_are_both_followed():
+    optimizers = [sgd(model := network()), torch.optim.Adam(model.parameters())]
+    with watch():
+        for _ in range(10):
+            for optimizer in optimizers:
+                train(model, optimizer)
+    assert {x["class"] for x in summary()["facts"]["optimizers"]} == {"SGD", "Adam"}
+
+
 def test_a_model_that_was_trained_before_the_watch_is_left_out():
     train(earlier := network(), of_earlier := sgd(earlier), 9)
     train(model := network(), optimizer := sgd(model), 9)

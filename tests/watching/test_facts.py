@@ -208,3 +208,12 @@ def test_a_line_inside_lightning_is_not_given_as_that_of_the_loss():
     trainer.fit(lg.MLP(8, 3, [16]), batches)
     (path,) = Path("logs").rglob("summary.json")
     assert json.loads(path.read_text())["facts"]["loss"].keys() == {"first", "peak", "last"}
+
+
+@pytest.mark.parametrize("has_probe_batch", [False, True])
+def test_the_facts_say_when_they_are_those_of_a_probe_batch(has_probe_batch, capsys):
+    batches = DataLoader([(torch.randn(32, 8), torch.randint(3, (32,)))] * 3, None)
+    probe = (torch.randn(50, 8), torch.randint(3, (50,))) if has_probe_batch else None
+    make_trainer(lg.GlorotMonitor(probe_batch=probe, strict=True)).fit(lg.MLP(8, 3, [16]), batches)
+    said = "[50] from 0 to 2 in the probe batch" if has_probe_batch else "[32] from 0 to 2"
+    assert f"targets     int64 {said}\n" in capsys.readouterr().err
