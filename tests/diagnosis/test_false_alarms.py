@@ -173,3 +173,15 @@ def test_saturation_that_comes_with_learning_is_no_warning():
             update(optimizer, F.cross_entropy(model(x), x[:, :3].argmax(1)))
     assert [(f.rule, f.severity) for f in run.findings][:1] == [("saturation", "info")]
     assert not warned(run)
+
+
+@pytest.mark.parametrize(("large_steps", "rules"), [(2, []), (12, ["saturation"])])
+def test_a_layer_in_a_loop_is_saturated_only_if_half_of_its_calls_are(large_steps, rules):
+    def loss_fn(model, x):
+        return sum(model(step).square().mean() for step in x.unbind(1))
+
+    model, x = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 3)), torch.randn(64, 20, 8)
+    x[:, -large_steps:] *= 8
+    diagnosis = diagnose(model, x, loss_fn)
+    assert diagnosis.snapshot.layers["1:20"].saturation > 0.6
+    assert [finding.rule for finding in diagnosis.findings] == rules

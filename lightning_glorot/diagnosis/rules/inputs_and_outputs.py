@@ -49,7 +49,7 @@ def _unusual_inputs(evidence: Evidence) -> Fault | None:
         return None
     effect = "the first layer overreacts" if size > 1 else "they barely move the first layer"
     message = f"The inputs have mean {mean:.3g} and deviation {std:.3g}, so {effect}."
-    remedy = Remedy(f"x = (x {'-+'[mean < 0]} {abs(mean):.5g}) / {std:.4g}", "For every input.")
+    remedy = Remedy(_standardized("x", mean, std), "For every input.")
     if _is_table(inputs.columns):
         remedy = _standardize_columns(inputs.columns)
     # A later batch may be an outlier. The record shows whether the inputs have changed for good.
@@ -57,6 +57,10 @@ def _unusual_inputs(evidence: Evidence) -> Fault | None:
     is_outlier = history.measurements and "input_scale" not in history.rules_at_start
     severity = warning_if(not is_outlier or evidence.lasting(Signal.INPUTS) is not None)
     return Fault(severity, [str(inputs.first_module)], message, {"mean": mean, "std": std}, remedy)
+
+
+def _standardized(name: str, mean: float, std: float) -> str:
+    return f"{name} = ({name} {'-+'[mean < 0]} {abs(mean):.5g}) / {std:.4g}"
 
 
 def _is_table(columns: list[tuple[float, ...]]) -> bool:
@@ -127,8 +131,8 @@ def _unusual_outputs(evidence: Evidence) -> Fault | None:
         remedy = NewWeights(head if any(module_of(name) == head for name in matrices) else None)
     elif has_large_targets and loss > NOT_YET_REACHED * loss_of_zeros:
         message = f"The targets have a size of {loss_of_zeros**0.5:.3g}, far beyond the outputs."
-        std = baseline.chance_loss**0.5 or 1
-        remedy = Remedy(f"y = (y - {baseline.target_mean:.5g}) / {std:.4g}", "For every target.")
+        code = _standardized("y", baseline.target_mean, baseline.chance_loss**0.5 or 1)
+        remedy = Remedy(code, "For every target. If they are returns, scale the rewards.")
     else:
         return None
     values = {"loss": loss, "loss_of_zeros": loss_of_zeros}

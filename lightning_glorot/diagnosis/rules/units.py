@@ -1,5 +1,8 @@
 """Rules about the units of one layer."""
 
+from collections import defaultdict
+from statistics import median_high
+
 from lightning_glorot.diagnosis import outcome
 from lightning_glorot.diagnosis.evidence import Evidence, rms
 from lightning_glorot.diagnosis.remedies import Remedy
@@ -25,7 +28,8 @@ saturation = Rule(
         example="nn.init.normal_(layer.weight, std=1)  # Before a tanh.",
         fix="""At the start, call [`initialize(model, "auto", batch)`](initialization.md). If it
         builds up during a run, use softsign, a rectifier or a lower learning rate.""",
-        limits="Gates and a final sigmoid are not hidden layers, so they may saturate.",
+        limits="""Gates and a final sigmoid are not hidden layers, so they may saturate. A layer
+        that a loop calls many times must be saturated in half of its calls.""",
     ),
     Symptom.UNSTABLE,
     explains=tuple(Symptom),
@@ -45,8 +49,14 @@ CLIMBING_LAYERS, CLIMBED_BY, CLIMBED_TO = 2, 0.25, 0.3
 @saturation.check(order=60)
 def _flat_units(evidence: Evidence) -> Fault | None:
     hidden = [layer for layer in evidence.layers.values() if layer.position.hidden]
+    calls: dict[object, dict[str, float]] = defaultdict(dict)  # A loop calls a layer many times.
+    for name, stats, at in (x for x in hidden if not _is_generated(evidence, x.name)):
+        calls[at.source, at.weights, evidence.graph.lines[name]][name] = stats.saturation or 0
     shares = {
-        x.name: x.stats.saturation or 0 for x in hidden if not _is_generated(evidence, x.name)
+        name: share
+        for of_calls in calls.values()
+        if median_high(of_calls.values()) > SATURATED
+        for name, share in of_calls.items()
     }
     if not (layers := [name for name, share in shares.items() if share > SATURATED]):
         return _saturated_gates(evidence)
