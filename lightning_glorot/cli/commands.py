@@ -8,7 +8,6 @@ from jsonargparse import ArgumentParser
 
 from lightning_glorot.cli.diagnosing import DiagnosisCLI
 from lightning_glorot.cli.finding_lr import FindLearningRateCLI
-from lightning_glorot.cli.incidents import show_incident
 from lightning_glorot.experiments.demo import demo
 from lightning_glorot.experiments.reproduce import reproduce
 from lightning_glorot.sweeps.sweep import sweep
@@ -29,8 +28,6 @@ def run(args: list[str]) -> None:
             about = re.search(rf"^ +{name}: (.*)", command.__doc__ or "", re.M)
             parser.add_argument(*spellings, action="store_true", help=about and about[1])
         command(**parser.parse_args(args[1:]).as_dict())
-    elif args[:1] == ["diagnose"] and args[1:2] and not args[1].startswith("-"):
-        show_incident(args[1:])
     elif args[:1] == ["diagnose"]:
         DiagnosisCLI(args)
     elif args[:1] in (["find-lr"], ["find_lr"]):

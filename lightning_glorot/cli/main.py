@@ -1,11 +1,14 @@
 """The entry point: picks a command, and reports a user's mistake without a traceback."""
 
+import gc
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._version import __version__
@@ -69,14 +72,23 @@ def main() -> None:
 
 
 def _command(args: list[str]) -> Callable[[], None]:
-    """A report needs no Lightning, which takes seconds to import."""
+    """A report and an incident file need no Lightning, which takes seconds to import."""
     if args[0] == "report":
-        from lightning_glorot.cli.reporting import write_report
+        return partial(_imported("reporting").write_report, args[1:])
+    if args[0] == "diagnose" and args[1:] and not args[1].startswith("-"):
+        return partial(_imported("incidents").show_incident, args[1:])
+    return partial(_imported("commands").run, args)
 
-        return partial(write_report, args[1:])
-    from lightning_glorot.cli.commands import run
 
-    return partial(run, args)
+@cache
+def _imported(module: str) -> ModuleType:
+    """Searching the libraries' objects for garbage would take a third of the start and the exit."""
+    gc.disable()
+    try:
+        return import_module(f"{__package__}.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _help() -> str:

@@ -48,7 +48,8 @@ def as_loss(logits: Logits, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     The fit is a cosine, and it is negative for a cross-entropy with the wrong sign.
     """
     z, g = (_rows(x.detach(), logits.axis) for x in (logits.values, gradient))
-    (targets, factor, fit), flipped = (_fit(z, g, sign, logits.axis is None) for sign in (1, -1))
+    p = z.sigmoid() if (is_binary := logits.axis is None) else z.softmax(1)
+    (targets, factor, fit), flipped = (_fit(p, g, sign, is_binary) for sign in (1, -1))
     # Where all probabilities are even, both signs fit two classes.
     is_flipped = (fit < FITS) & (-flipped[2] > fit)
     targets, factor, fit = (
@@ -63,16 +64,16 @@ def as_loss(logits: Logits, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _fit(z: Tensor, g: Tensor, sign: int, is_binary: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _fit(p: Tensor, g: Tensor, sign: int, is_binary: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The labels that the gradient shows, the loss's factor, and the cosine with its gradient."""
     if is_binary:
         targets = (sign * g < 0).float()
-        expected = z.sigmoid() - targets
+        expected = p - targets
     else:
         is_counted = g.any(1)
         targets = (sign * g).argmin(1).where(is_counted, _IGNORED)
-        is_label = torch.arange(z.shape[1], device=z.device) == targets[:, None]
-        expected = (z.softmax(1) - is_label.float()) * is_counted[:, None]
+        is_label = torch.arange(p.shape[1], device=p.device) == targets[:, None]
+        expected = (p - is_label.float()) * is_counted[:, None]
     factor = (g * expected).sum() / expected.square().sum()
     return targets, factor, factor * expected.norm() / g.norm()
 
