@@ -29,6 +29,7 @@ def _isolated(
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     monkeypatch.setenv("GLOROT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other tests.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if accelerate := sys.modules.get("accelerate"):  # It keeps one precision for each process.

@@ -90,6 +90,7 @@ def transformers_trainer(model, batch, setting, callbacks, **arguments):
         "per_device_train_batch_size": 1,
         "save_strategy": "no",
         "lr_scheduler_type": "constant",
+        "report_to": [],
         "remove_unused_columns": False,
         **arguments,
     }

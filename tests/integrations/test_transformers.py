@@ -65,7 +65,7 @@ def test_the_recorded_loss_and_steps_are_the_trainers_own(has_own_loss):
     batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     trainer = (Own if has_own_loss else Trainer)(
         model,
-        TrainingArguments("run", num_train_epochs=2, **quiet, **batches),
+        TrainingArguments("run", num_train_epochs=2, report_to=[], **quiet, **batches),
         train_dataset=[{"input_ids": ids, "labels": ids} for ids in torch.randint(64, (20, 8))],
         callbacks=[GlorotCallback("logs", strict=True)],
     )

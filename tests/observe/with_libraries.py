@@ -63,6 +63,7 @@ def check_transformers_under_deepspeed():
         logging_steps=1,
         optim="adamw_torch",
         save_strategy="no",
+        report_to=[],
     )
     model = GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=99))
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (64, 8))]

@@ -1,5 +1,7 @@
 """The tests start about a hundred processes, and garbage collection is a quarter of each import."""
 
+import atexit
 import gc
 
 gc.set_threshold(200_000)
+atexit.register(gc.freeze)  # It is also most of each exit.
