@@ -5,7 +5,16 @@ import warnings
 
 import torch
 
-from benchmarks.speed import interfaces, measurement, memory, monitoring, peers, steps, throughput
+from benchmarks.speed import (
+    interfaces,
+    limits,
+    measurement,
+    memory,
+    monitoring,
+    peers,
+    steps,
+    throughput,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -18,6 +27,7 @@ BENCHMARKS = {
         ),
         *(monitoring.record, monitoring.scaling, monitoring.diagnosis),
         *(measurement.operations, measurement.cpu_time, measurement.deep, measurement.unrolled),
+        limits.limits,
         *(memory.memory, memory.initialization),
         *(throughput.updates, throughput.products, throughput.shapeset, throughput.epochs),
         *(interfaces.interfaces, interfaces.commands),
@@ -28,9 +38,9 @@ BENCHMARKS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
-    parser.add_argument("--threads", type=int, default=1, help="0 keeps torch's default")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
-    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.set_num_threads(args.threads)
     warnings.filterwarnings("ignore", module="lightning")
     for name in args.only:
         for line in BENCHMARKS[name]():

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import ctypes
+import gc
 import io
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -84,47 +87,62 @@ def in_transformers(work: Workload, folder: str, is_watched: bool) -> None:
     ).train()
 
 
-def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        torch.manual_seed(0)
-        started, result = time.perf_counter(), work()
-        return time.perf_counter() - started, result
+LOOPS = {"watch": plain_loop, "GlorotMonitor": in_lightning, "GlorotCallback": in_transformers}
 
 
-def costs_of(work: Workload, folder: Path) -> dict[str, float]:
-    """Seconds. A monitor's are what it adds to a run, for each measurement."""
+def calls_on(work: Workload, folder: Path) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Each is to run before the next is made. Each loop runs alone, and then watched."""
+    for name, loop in LOOPS.items():
+        for label, is_watched in ((f"without {name}", False), (name, True)):
+            fresh = work._replace(model=copy.deepcopy(work.model))
+            yield label, partial(loop, fresh, str(folder / label), is_watched)
+    model, batch = work.model, work.batches[0]
+    search = {"max_steps": 1000, "budget": 40, "optimizer": adam, "loss_fn": loss_of}
+    yield "diagnose", partial(diagnose, model, batch, loss_of)
+    yield "find_learning_rate", partial(find_learning_rate, model, work.batches, **search)
+    yield "initialize", partial(initialize, model, "auto", batch, loss_of, overwrite=True)
+    yield "compare", partial(compare, folder / "watch", folder / "GlorotMonitor")
+    yield "report", lambda: report(folder / "watch").html
 
-    def run(loop: Any, is_watched: bool, name: str = "") -> float:
-        fresh = work._replace(model=copy.deepcopy(work.model))
-        return _timed(partial(loop, fresh, str(folder / (name or "other")), is_watched))[0]
 
-    model, batch, costs = work.model, work.batches[0], {}
-    loops = {"watch": plain_loop, "GlorotMonitor": in_lightning, "GlorotCallback": in_transformers}
-    for name, loop in loops.items():
-        alone = run(loop, False)
-        costs.setdefault("step", alone / STEPS)
-        costs[name] = (run(loop, True, name) - alone) / MEASUREMENTS
-    costs["diagnose"] = _timed(partial(diagnose, model, batch, loss_of))[0]
-    options = {"max_steps": 1000, "budget": 40, "optimizer": adam, "loss_fn": loss_of}
-    seconds, found = _timed(partial(find_learning_rate, model, work.batches, **options))
-    costs["find_learning_rate"] = seconds / max(found.updates, 1)
-    costs["initialize"] = _timed(partial(initialize, model, "auto", batch, loss_of))[0]
-    costs["compare"] = _timed(partial(compare, folder / "watch", folder / "GlorotMonitor"))[0]
-    costs["report"] = _timed(lambda: report(folder / "watch").html)[0]
-    return costs
+def _resident(field: str) -> float:
+    """In MiB, as Linux counts it. That includes what the heap loses to fragmentation."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def _cost(call: Callable[[], Any]) -> np.ndarray:
+    """Seconds, which for a search are those of one update, and the peak of the added memory."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    torch.manual_seed(0)
+    before, started, result = _resident("VmRSS"), time.perf_counter(), call()
+    seconds = (time.perf_counter() - started) / (getattr(result, "updates", 0) or 1)
+    return np.array([seconds, _resident("VmHWM") - before])
+
+
+def costs_of(name: str, size: int) -> dict[str, np.ndarray]:
+    torch.manual_seed(0)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        return {label: _cost(call) for label, call in calls_on(WORKLOADS[name](size), Path(folder))}
 
 
 def interfaces() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        costs_of(WORKLOADS["agent"](1), Path(folder))  # It imports all that is needed.
-    for name, make in WORKLOADS.items():
-        for size in (1, 10):
-            torch.manual_seed(0)
-            with tempfile.TemporaryDirectory() as folder:
-                costs = costs_of(make(size), Path(folder))
-            step = costs.pop("step")
-            parts = ", ".join(f"{call} {seconds / step:.1f}" for call, seconds in costs.items())
-            yield f"{name}, size {size}, in steps of {step * 1e3:.0f} ms: {parts}"
+    """A monitor's cost is what it adds to a run, and its time is that for one measurement."""
+    costs_of("agent", 1)  # It imports all that is needed.
+    for name, size in product(WORKLOADS, (1, 10)):
+        costs = costs_of(name, size)
+        step, training = costs["without watch"] / (STEPS, 1)
+        for loop in LOOPS:
+            costs[loop] = (costs[loop] - costs.pop(f"without {loop}")) / (MEASUREMENTS, 1)
+        times = ", ".join(f"{call} {seconds / step:.1f}" for call, (seconds, _) in costs.items())
+        peaks = ", ".join(f"{call} {peak:.0f}" for call, (_, peak) in costs.items())
+        yield f"{name}, size {size}, in steps of {step * 1e3:.0f} ms: {times}"
+        yield f"{name}, size {size}, in MiB, where training takes {training:.0f}: {peaks}"
 
 
 _SCRIPT = """

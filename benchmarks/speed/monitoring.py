@@ -39,14 +39,23 @@ def first_steps() -> Iterator[str]:
         yield f"{name}, the first 100 steps: {ratio(watched, alone)} as long"
 
 
+class GradientNorm(Callback):
+    """One column of the record, logged the obvious way."""
+
+    def on_before_optimizer_step(self, trainer: Any, model: Any, optimizer: Any) -> None:
+        model.log("gradient_norm", nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+
+
 def record() -> Iterator[str]:
     """The steps between measurements, with every read of the record."""
     for name, build in MODELS.items():
-        (watched, alone), _ = fit_in_turns([build(GlorotMonitor(10**9)), build()], 1000, 20)
-        watched, alone = watched[1:-1], alone[1:-1]
+        fits = [build(GlorotMonitor(10**9)), build(GradientNorm()), build()]
+        watched, by_hand, alone = fit_in_turns(fits, 1500, 20)[0][:, 1:-1]
         extra, step = np.median(watched - alone) / 20, np.median(alone) / 20
-        cost = f"{extra * 1e6:.0f} µs more, {ratio(watched, alone, 3)}"
-        yield f"{name}, {step * 1e3:.1f} ms a step: {cost}"
+        yield (
+            f"{name}, {step * 1e3:.1f} ms a step: {extra * 1e6:.0f} µs more, "
+            f"{ratio(watched, alone, 3)}; the gradient norm by hand {ratio(by_hand, alone, 3)}"
+        )
 
 
 class ByHand(Callback):

@@ -2,10 +2,9 @@
 
 import logging
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +15,13 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 def alternate(*works: Callable[[], Any], repeats: int = 9) -> np.ndarray:
     """Seconds ``[works, repeats]``, after one round to warm up."""
-    seconds = np.zeros((len(works), repeats + 1))
-    for repeat in range(repeats + 1):
-        for index, work in enumerate(works):
-            started = time.perf_counter()
-            work()
-            seconds[index, repeat] = time.perf_counter() - started
-    return seconds[:, 1:]
+    return np.array([list(map(_seconds_of, works)) for _ in range(repeats + 1)])[1:].T
+
+
+def _seconds_of(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
 
 
 def ratio(above: np.ndarray, below: np.ndarray, digits: int = 2) -> str:
@@ -42,28 +41,26 @@ def fit_in_turns(
 ) -> tuple[np.ndarray, list[int]]:
     """Run whole fits, of which only one works at a time.
 
+    They share a thread. With one each, torch would keep a pool of workers for each, and an
+    operation would take up to twice as long.
+
     Returns:
         Seconds ``[fits, turns]``, with set-up in the first turn and the end in the last, and the
         bytes that each has logged.
     """
-    batons = [threading.Semaphore(index == 0) for index in range(len(fits))]
+    from greenlet import getcurrent, greenlet
 
-    def run(index: int, fit: Fit) -> tuple[list[float], int]:
-        clock = _Clock(batons[index], batons[(index + 1) % len(fits)], turn)
-        with tempfile.TemporaryDirectory() as folder:
-            clock.take()
-            try:
-                trainer(folder, steps, clock, *fit.callbacks, **options).fit(fit.model, fit.data)
-            except BaseException:
-                for baton in batons:  # Let the others finish, so that the error is seen.
-                    baton.release(steps)
-                raise
-            clock.hand_on()
-            return clock.seconds, size_of(folder)
+    def run(fit: Fit, folder: Path) -> None:
+        turns = _Turns(turn, getcurrent().parent.switch)
+        trainer(str(folder), steps, turns, *fit.callbacks, **options).fit(fit.model, fit.data)
 
-    with ThreadPoolExecutor(len(fits)) as pool:
-        seconds, sizes = zip(*pool.map(run, range(len(fits)), fits), strict=True)
-    return np.array(seconds), list(sizes)
+    with tempfile.TemporaryDirectory() as root:
+        folders = [Path(root, str(index)) for index in range(len(fits))]
+        runs = [greenlet(partial(run, *pair)) for pair in zip(fits, folders, strict=True)]
+        rounds = []
+        while not all(fit.dead for fit in runs):
+            rounds.append([_seconds_of(fit.switch) for fit in runs])
+        return np.array(rounds).T, list(map(size_of, folders))
 
 
 def trainer(folder: str, steps: int, *callbacks: Callback, **options: Any) -> Trainer:
@@ -85,20 +82,10 @@ def size_of(folder: str | Path, pattern: str = "*") -> int:
     return sum(path.stat().st_size for path in Path(folder).rglob(pattern) if path.is_file())
 
 
-class _Clock(Callback):
-    def __init__(self, own: threading.Semaphore, next: threading.Semaphore, turn: int) -> None:
-        self.seconds: list[float] = []
-        self._own, self._next, self._turn = own, next, turn
-
-    def take(self) -> None:
-        self._own.acquire()
-        self._started = time.perf_counter()
-
-    def hand_on(self) -> None:
-        self.seconds.append(time.perf_counter() - self._started)
-        self._next.release()
+class _Turns(Callback):
+    def __init__(self, steps: int, pause: Callable[[], Any]) -> None:
+        self._steps, self._pause = steps, pause
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        if trainer.global_step and trainer.global_step % self._turn == 0:
-            self.hand_on()
-            self.take()
+        if trainer.global_step and trainer.global_step % self._steps == 0:
+            self._pause()
