@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -93,22 +93,6 @@ class _CopyingTensors(TorchFunctionMode):
 def leaf_copy(tensor: Tensor) -> Tensor:
     """A copy outside the tensor's graph, which requires a gradient if the tensor does."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def graph_nodes(outputs: Iterable[Tensor]) -> Iterator[Any]:
-    """The nodes that a backward pass from these outputs runs."""
-    seen, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-            yield node
-
-
-def graph_leaves(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The leaf tensors that a backward pass from these outputs reaches."""
-    return (node.variable for node in graph_nodes(outputs) if hasattr(node, "variable"))
 
 
 @functools.cache

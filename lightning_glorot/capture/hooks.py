@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import SHALLOW_GRAPH, free_without_recursion
 from lightning_glorot._utils.errors import contain
 from lightning_glorot._utils.tensors import tensors_in
 
@@ -101,6 +102,7 @@ class Hooks(TorchFunctionMode):
         self._thread = threading.get_ident()
         self._inside: tuple[nn.Module, ...] = ()  # The opaque module that is running, if any.
         self._paused = self._sees_functions = False
+        self._calls = 0
         self._deferred: list[Callable[[], bool]] = []
 
     def attach(self) -> None:
@@ -241,6 +243,7 @@ class Hooks(TorchFunctionMode):
                 continue
             node.metadata[key] = True
             node.register_hook(deliver)
+            free_without_recursion(node)
             waiting += [parent for parent, _ in node.next_functions]
 
     def __torch_function__(
@@ -257,7 +260,8 @@ class Hooks(TorchFunctionMode):
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
-        self._guarded(_report_result, listener, call, result)
+        self._calls += 1
+        self._guarded(_report_result, listener, call, result, self._calls > SHALLOW_GRAPH)
         return result
 
     def enter(self, module: nn.Module, args: Sequence[Any]) -> None:
@@ -298,8 +302,10 @@ def _report_call(listener: Listener, call: Call) -> None:
     listener.before_call(call)
 
 
-def _report_result(listener: Listener, call: Call, result: Any) -> None:
+def _report_result(listener: Listener, call: Call, result: Any, may_be_deep: bool) -> None:
     call.results = tensors_in(result)
+    for tensor in call.results if may_be_deep else ():
+        free_without_recursion(tensor.grad_fn)
     listener.after_call(call, result)
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_leaves
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.random_state import forked_generators
-from lightning_glorot._utils.tensors import graph_leaves
 from lightning_glorot.capture.hooks import Hooks
 from lightning_glorot.capture.saved_state import SavedState, set_gradient_aside
 

@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import free_without_recursion
 from lightning_glorot._utils.tensors import plain_arithmetic
 
 # These mix examples or positions on purpose, through a mean and a variance.
@@ -83,6 +84,7 @@ def _between(start: Node, ends: set[Node]) -> dict[Node, set[Node]]:
                 found[node] = on_path
         elif node not in seen:
             seen.add(node)
+            free_without_recursion(node)
             waiting += [(node, True), *((parent, False) for parent in parents)]
     return found
 

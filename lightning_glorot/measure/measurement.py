@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
-from lightning_glorot._utils.tensors import graph_leaves, is_sharded
+from lightning_glorot._utils.autograd_graph import graph_leaves
+from lightning_glorot._utils.tensors import is_sharded
 from lightning_glorot.capture.isolation import contained_backward, isolated_pass
 from lightning_glorot.capture.loss import scalar_loss
 from lightning_glorot.capture.non_finite_tracer import NonFiniteOrigin, NonFiniteTracer

@@ -9,14 +9,9 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_nodes
 from lightning_glorot._utils.errors import contain
-from lightning_glorot._utils.tensors import (
-    graph_nodes,
-    in_full_precision,
-    is_plain,
-    is_sharded,
-    sampled_values,
-)
+from lightning_glorot._utils.tensors import in_full_precision, is_plain, is_sharded, sampled_values
 from lightning_glorot.capture.hooks import Hooks
 from lightning_glorot.capture.selection import Selection
 from lightning_glorot.measure.tensor_recorder import TensorRecorder

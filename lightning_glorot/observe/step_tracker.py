@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import SHALLOW_GRAPH, free_without_recursion
 from lightning_glorot.capture.hooks import this_thread
 from lightning_glorot.measure.optimizers import ByHand, OptimizerView, inner_optimizers
 from lightning_glorot.observe.attachments import Attachments, patch
@@ -224,6 +225,8 @@ class StepTracker:
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
                 waiting += map(itemgetter(0), node.next_functions)
+                if len(seen) > SHALLOW_GRAPH:
+                    free_without_recursion(node)
                 leaf = getattr(node, "variable", None)
                 if issubclass(type(leaf), nn.Parameter) or id(leaf) in self._weights:
                     leaves.append(leaf)

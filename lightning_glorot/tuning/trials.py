@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_leaves
 from lightning_glorot._utils.errors import InputError
 from lightning_glorot._utils.random_state import forked_generators
-from lightning_glorot._utils.tensors import graph_leaves
 from lightning_glorot.diagnosis.diagnose import diagnose
 from lightning_glorot.diagnosis.findings import Finding
 from lightning_glorot.tuning.batches import endless

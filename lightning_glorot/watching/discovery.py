@@ -20,9 +20,10 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_leaves
 from lightning_glorot._utils.errors import describe
 from lightning_glorot._utils.lightning_internals import is_instance_of
-from lightning_glorot._utils.tensors import graph_leaves, tensors_in
+from lightning_glorot._utils.tensors import tensors_in
 from lightning_glorot.capture.hooks import (
     before_any_step,
     follow_modules,

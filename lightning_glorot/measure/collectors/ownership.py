@@ -8,14 +8,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_leaves
 from lightning_glorot._utils.source import user_line
-from lightning_glorot._utils.tensors import (
-    evenly_spaced,
-    graph_leaves,
-    is_parameter,
-    leaves_in,
-    sampled_values,
-)
+from lightning_glorot._utils.tensors import evenly_spaced, is_parameter, leaves_in, sampled_values
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.collectors.loss_values import LOSS_FUNCTIONS

@@ -12,15 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_glorot._utils import torch_internals
+from lightning_glorot._utils.autograd_graph import graph_leaves
 from lightning_glorot._utils.source import call_site, calling_line
 from lightning_glorot._utils.tensor_map import TensorMap
-from lightning_glorot._utils.tensors import (
-    evenly_spaced,
-    graph_leaves,
-    is_parameter,
-    is_plain,
-    sampled_values,
-)
+from lightning_glorot._utils.tensors import evenly_spaced, is_parameter, is_plain, sampled_values
 from lightning_glorot.capture.hooks import Call
 from lightning_glorot.measure.collectors.collector import Collector, Kept
 from lightning_glorot.measure.optimizers import OptimizerView, weights_of
