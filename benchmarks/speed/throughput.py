@@ -86,9 +86,7 @@ def products() -> Iterator[str]:
 def shapeset() -> Iterator[str]:
     batches = iter(ShapesetDataModule().train_dataloader())
     (seconds,) = alternate(lambda: deque(islice(batches, 2000), 0))
-    rates = 20_000 / seconds
-    beside = ratio(rates, np.array(5000), 1)
-    yield f"Shapeset: {np.median(rates):,.0f} images a second, {beside} the original's 5,000"
+    yield f"Shapeset: {20_000 / np.median(seconds):,.0f} images a second"
 
 
 def epochs() -> Iterator[str]:
