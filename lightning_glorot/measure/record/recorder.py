@@ -219,7 +219,7 @@ class StepRecorder:
         """Forget the steps. Parameters that are unfrozen or replaced need a new sample."""
         self._last_weights = self._steps[-1].weights if self._steps else None
         self._steps.clear()
-        if self._sample and (choose_again or self._sample.has_old_weights):
+        if self._sample and (choose_again or self._has_old_weights):
             self._sample = self.gradients = self._last_weights = self._step.weights = None
 
     def _later(self, tensor: Tensor) -> Values:
