@@ -101,10 +101,10 @@ class StepRecorder:
             is_computed, x = x.grad_fn is not None, x.detach() if x.requires_grad else x
             some = x if x.numel() == count else spread_sample(x.contiguous(), count)
             checksum: Values
-            if some.is_cpu:
-                some = some.to(torch.float32, copy=True)  # What NumPy has seen cannot be resized.
-                norm = [torch.linalg.vector_norm(some).item()]
-                checksum = [zlib.crc32(some.numpy().tobytes())]
+            if some.is_cpu:  # NumPy gets a copy, since what it has seen can no longer be resized.
+                values = some.to(torch.float32, copy=True).numpy().ravel()
+                wide = values.astype(float)
+                norm, checksum = [math.sqrt(wide @ wide)], [zlib.crc32(values.data)]
             else:
                 norm = self._later(torch.linalg.vector_norm(some := some.float()))
                 checksum = self._later((_directions(count, some.device) * some.flatten()).sum(1))
