@@ -1,6 +1,6 @@
 """What a measurement costs at the least: following the pass, and reading its tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,25 +14,28 @@ from lightning_glorot.statistics.reduce import SummaryBatch
 
 
 class _Outputs(LayerFinder):
-    """It finds the layers, and measures nothing."""
+    """It keeps each layer's output, and measures nothing."""
 
     def __init__(self, model: Plain) -> None:
         super().__init__(model, None, live=False)
         self.outputs: list[Tensor] = []
 
     def on_output(self, layer: LayerCall, z: Tensor) -> None:
-        self.outputs += [] if layer.dropped else [z]
+        self.outputs.append(z)
 
 
 def _limits(model: Plain, batch: Any) -> str:
     optimizer, losses = model.configure_optimizers(), []
 
+    def forward(*_: Any) -> None:
+        losses.append(model.training_step(batch))
+
     def follow() -> list[Tensor]:
-        (finder := _Outputs(model)).run(lambda *_: losses.append(model.training_step(batch)), batch)
+        (finder := _Outputs(model)).run(forward, batch)
         return finder.outputs
 
-    def step(is_followed: bool) -> None:
-        follow() if is_followed else losses.append(model.training_step(batch))
+    def step(run_forward: Callable[[], Any]) -> None:
+        run_forward()
         losses.pop().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -47,8 +50,8 @@ def _limits(model: Plain, batch: Any) -> str:
         summaries.fetch()
 
     plain, followed, *others = alternate(
-        lambda: step(False),
-        lambda: step(True),
+        lambda: step(forward),
+        lambda: step(follow),
         lambda: [tensor.sum() for tensor in tensors],
         summarize,
         lambda: [(x.histc(128), x.mean(), x.std()) for x in tensors],

@@ -48,7 +48,7 @@ def fit_in_turns(
         Seconds ``[fits, turns]``, with set-up in the first turn and the end in the last, and the
         bytes that each has logged.
     """
-    from greenlet import getcurrent, greenlet
+    from greenlet import getcurrent, greenlet  # Tests use this file without that package.
 
     def run(fit: Fit, folder: Path) -> None:
         turns = _Turns(turn, getcurrent().parent.switch)

@@ -9,9 +9,10 @@ SHALLOW_GRAPH = 1000  # So many nodes can be freed by recursion, even on a threa
 
 
 def free_without_recursion(node: Any) -> None:
-    """torch frees the nodes that Python has seen by recursion, which a deep graph cannot bear.
+    """Call this on the nodes of a deep graph that we look at, or freeing it overflows the stack.
 
-    A node's last hold on its parents is now a tuple, and Python frees nested tuples in a loop.
+    Once Python has seen a node, torch 2.13 frees its parents by recursion. This keeps them alive a
+    little longer in a tuple, and Python frees nested tuples in a loop.
     """
     if node is not None:
         node.metadata["lightning_glorot.parents"] = node.next_functions

@@ -17,7 +17,7 @@ def versions() -> dict[str, str]:
 
 
 @functools.lru_cache(1)
-def _versions_among(modules: int) -> dict[str, str]:
+def _versions_among(module_count: int) -> dict[str, str]:
     """There are thousands of modules, so they are read again only when their number changes."""
     packages = {
         name: object.__getattribute__(module, "__dict__").get("__version__")  # It may be lazy.

@@ -102,7 +102,7 @@ class Hooks(TorchFunctionMode):
         self._thread = threading.get_ident()
         self._inside: tuple[nn.Module, ...] = ()  # The opaque module that is running, if any.
         self._paused = self._sees_functions = False
-        self._calls = 0
+        self._calls = 0  # After many, the autograd graph may be deep.
         self._deferred: list[Callable[[], bool]] = []
 
     def attach(self) -> None:

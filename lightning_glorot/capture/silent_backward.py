@@ -90,7 +90,7 @@ def _between(start: Node, ends: set[Node]) -> dict[Node, set[Node]]:
 
 
 def _in_autograds_order(graph: dict[Node, set[Node]]) -> Iterator[Node]:
-    """The newest first. In another order, gradients wait in numbers and fragment the heap."""
+    """The newest first. In another order, many small gradients wait and fragment the heap."""
     children = Counter(chain.from_iterable(graph.values()))
     ready = [(0, 0, node) for node in graph if not children[node]]
     while ready:

@@ -82,7 +82,7 @@ def _command(args: list[str]) -> Callable[[], None]:
 
 @cache
 def _imported(module: str) -> ModuleType:
-    """Searching the libraries' objects for garbage would take a third of the start and the exit."""
+    """Keeps the garbage collector off the libraries' objects, which saves a third of the start."""
     gc.disable()
     try:
         return import_module(f"{__package__}.{module}")
@@ -102,6 +102,8 @@ def _help() -> str:
 
 def _mistake_behind(error: BaseException | None) -> BaseException | None:
     """jsonargparse wraps what a constructor raises."""
+    if isinstance(error, InputError):  # A command that needs no Lightning must not wait for it now.
+        return error
     from lightning.fabric.utilities.exceptions import MisconfigurationException
 
     while error is not None and not isinstance(error, InputError | MisconfigurationException):

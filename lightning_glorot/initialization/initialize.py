@@ -35,7 +35,7 @@ STRATEGIES: dict[str, Strategy] = {
     "lsuv": LSUV(),
     "auto": Auto(),
 }
-# By a word in the reason for leaving some weights: what to do in place of the same call again.
+# Calling initialize again would leave the same weights. The key is a word of the reason for that.
 _INSTEAD = {
     "trained": Remedy(comment="Name the layers that are new in layers=, and pass overwrite=True."),
     "fans": Remedy(comment="Set the weights that were left yourself, with torch.nn.init."),

@@ -89,7 +89,9 @@ def _layout(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float,
     if isinstance(module, nn.Linear):
         return columns, rows, 1
     outputs = _outputs_of(module) if name == "weight" and not kernel else None
-    return {columns: (rows, columns, 1), rows: (columns, rows, 1)}.get(outputs or -1)
+    if not outputs or outputs not in (rows, columns):
+        return None
+    return (columns, rows, 1) if outputs == rows else (rows, columns, 1)
 
 
 def _outputs_of(module: nn.Module) -> int | None:

@@ -146,8 +146,8 @@ class _Weights:
                 self._with_gradient.add(name)
             now = (stats.weights.mean, stats.weights.std) if stats.weights else (0.0, 0.0)
             first = self._at_first.setdefault(name, now)
-            # Weights that start at zero have no ratio, and their first update shows only later.
             is_close = partial(math.isclose, rel_tol=1e-5, abs_tol=1e-5 * first[1])
+            # Weights that start at zero have no ratio, and their first update shows only later.
             if stats.update_ratio or not all(map(is_close, first, now)):
                 self._moved.add(name)
 

@@ -53,8 +53,12 @@ class Sandbox:
     def copy_of(self, value: Value) -> Iterator[Value]:
         """The first copy is only set up for training, and each trial copies that copy."""
         self.free_memory()
-        make: Any = TrialCopy if self._open else functools.partial(PrivateCopy, share_weights=True)
-        with make(share_arrays=self._share_arrays) as private:
+        private = (
+            TrialCopy(share_arrays=self._share_arrays)
+            if self._open
+            else PrivateCopy(share_weights=True, share_arrays=self._share_arrays)
+        )
+        with private:
             twin = private.of(value)
             for assign, original, own in self._copy_variables(private):
                 private.callback(assign, original)

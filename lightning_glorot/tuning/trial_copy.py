@@ -29,7 +29,8 @@ class TrialCopy(PrivateCopy):
         if isinstance(value[0], Tensor):  # torch's functions take only a real list of these.
             return super()._make(value)
         twin = self._remember(value, _RowsOnDemand(value, self._on_demand))
-        # A few rows show what code all of them bring, and whether their memory is worth sharing.
+        # Three rows stand for all. The first brings the classes and any storage that rows share,
+        # the second gives the size of a row, and the last is shared if all would be too large.
         self._copy(value[0])
         before = self._bytes_seen
         self._copy(value[1])
@@ -39,7 +40,7 @@ class TrialCopy(PrivateCopy):
 
     @override
     def _fits(self, size: int) -> bool:
-        """The guard on shared memory cannot start in the middle of a trial."""
+        """Sharing needs a dispatch mode, which cannot be entered in the middle of a trial."""
         return super()._fits(size) or (self._is_on_demand and not self._is_sharing)
 
     def _on_demand(self, row: Any) -> Any:

@@ -256,21 +256,20 @@ class Discovery:
         """It replaces those whose weights it has, unless it has itself been replaced before."""
         own = set() if optimizer in self._replaced else ids_of(weights_of(optimizer))
         old = [x for x in run.optimizers if ids_of(weights_of(x)) <= own or x in self._unused]
-        self._replaced.update(old)
-        if monitor := run.monitor:
-            monitor.enter(
-                monitor.use_optimizers, [*(x for x in run.optimizers if x not in old), optimizer]
-            )
+        self._replace(run, old, [optimizer])
 
     def _drop_earlier_holders(self, run: Run, optimizer: Optimizer) -> None:
         """An optimizer of an earlier cell or fit may still be alive, and hold the same weights."""
         own, others = ids_of(weights_of(optimizer)), set(run.optimizers) - {optimizer}
-        old = {x for x in others if x in self._unused and ids_of(weights_of(x)) == own}
+        old = [x for x in others if x in self._unused and ids_of(weights_of(x)) == own]
         if old and run.monitor and optimizer in run.optimizers:
-            self._replaced.update(old)
-            run.monitor.enter(
-                run.monitor.use_optimizers, [x for x in run.optimizers if x not in old]
-            )
+            self._replace(run, old, [])
+
+    def _replace(self, run: Run, old: list[Optimizer], new: list[Optimizer]) -> None:
+        self._replaced.update(old)
+        if monitor := run.monitor:
+            kept = [x for x in run.optimizers if x not in old]
+            monitor.enter(monitor.use_optimizers, kept + new)
 
     def _settle(self) -> None:
         """Once a step has been taken since the last alert, it is known what is being trained."""

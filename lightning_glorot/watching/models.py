@@ -4,7 +4,6 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import compress
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -39,9 +38,9 @@ class Models(nn.Module):
 
 def instances_of(kind: type[Kind]) -> list[Kind]:
     """All that exist. Only their classes are looked at, so no code of theirs runs."""
-    classes = list(map(type, everything := gc.get_objects()))
-    wanted = {cls for cls in set(classes) if issubclass(cls, kind)}
-    return list(compress(everything, map(wanted.__contains__, classes)))
+    everything = gc.get_objects()
+    classes = {cls for cls in set(map(type, everything)) if issubclass(cls, kind)}
+    return [value for value in everything if type(value) in classes]
 
 
 def model_of(weights: Sequence[Tensor], called: nn.Module | None = None) -> nn.Module:

@@ -4,4 +4,4 @@ import atexit
 import gc
 
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)  # It is also most of each exit.
+atexit.register(gc.freeze)  # Else each exit searches all objects for garbage once more.

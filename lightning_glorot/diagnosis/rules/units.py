@@ -48,18 +48,9 @@ CLIMBING_LAYERS, CLIMBED_BY, CLIMBED_TO = 2, 0.25, 0.3
 
 @saturation.check(order=60)
 def _flat_units(evidence: Evidence) -> Fault | None:
-    hidden = [layer for layer in evidence.layers.values() if layer.position.hidden]
-    calls: dict[object, dict[str, float]] = defaultdict(dict)  # A loop calls a layer many times.
-    for name, stats, at in (x for x in hidden if not _is_generated(evidence, x.name)):
-        calls[at.source, at.weights, evidence.graph.lines[name]][name] = stats.saturation or 0
-    shares = {
-        name: share
-        for of_calls in calls.values()
-        if median_high(of_calls.values()) > SATURATED
-        for name, share in of_calls.items()
-    }
-    if not (layers := [name for name, share in shares.items() if share > SATURATED]):
+    if not (shares := _saturated_calls(evidence)):
         return _saturated_gates(evidence)
+    layers = list(shares)
     message = (
         f"{shares[layers[0]]:.0%} of the values sit where the activation is flat, so little "
         "gradient passes."
@@ -67,6 +58,16 @@ def _flat_units(evidence: Evidence) -> Fault | None:
     values = {"saturation": shares[layers[0]], "highest": max(shares.values())}
     severity = "error" if values["highest"] > SATURATED_ENTIRELY else "warning"
     return Fault(severity, layers, message, values)
+
+
+def _saturated_calls(evidence: Evidence) -> dict[str, float]:
+    """Their saturation, by name. A layer in a loop counts only if half of its calls are so."""
+    calls: dict[object, dict[str, float]] = defaultdict(dict)
+    for name, stats, at in evidence.layers.values():
+        if at.hidden and not _is_generated(evidence, name):
+            calls[at.source, at.weights, evidence.graph.lines[name]][name] = stats.saturation or 0
+    layers = (shares for shares in calls.values() if median_high(shares.values()) > SATURATED)
+    return {name: share for shares in layers for name, share in shares.items() if share > SATURATED}
 
 
 def _is_generated(evidence: Evidence, layer: str) -> bool:
