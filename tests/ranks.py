@@ -1,5 +1,6 @@
 """Run by each rank: trains without and with monitors, and saves what the test compares."""
 
+import gc
 import os
 import pickle
 import sys
@@ -181,3 +182,7 @@ def main(accelerator, *cases):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # A gloo thread that frees a tensor while Python exits aborts the process. The threads end with
+    # their group, which the trainers' cycles hold too.
+    gc.collect()
+    torch.distributed.destroy_process_group()
