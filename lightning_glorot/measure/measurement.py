@@ -149,7 +149,7 @@ class Measurement:
         unreached = [name for name in layers if Reads.BACKPROP_GRADIENTS not in by_layer[name]]
         if unreached and self._options.gradients:
             notes.append(NotMeasured(_UNREACHED, unreached))
-        backward = self._backward_pass(found[recorder].get("later_scale", [1])[0] > 1, notes)
+        backward = self._backward_pass(found[LayerRecorder].get("later_scale", [1])[0] > 1, notes)
         if self._weights.unreadable:
             notes.append(NotMeasured(_UNREADABLE, self._weights.unreadable))
         return RankResults(
@@ -159,7 +159,7 @@ class Measurement:
             backward=backward,
             collected={
                 type(collector): collector.result(
-                    {k: v.tolist() for k, v in found[collector].items()}
+                    {k: v.tolist() for k, v in found[type(collector)].items()}
                 )
                 for collector in recorder.collectors
             },

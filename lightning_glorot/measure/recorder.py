@@ -51,7 +51,7 @@ class LayerRecorder(LayerFinder):
 
         def receive(scale: Tensor) -> None:
             self.gradient_factor = factor / scale.float().reshape(())
-            self._tensors.keep(self, "later_scale", scale)
+            self._tensors.keep(LayerRecorder, "later_scale", scale)
 
         self.gradient_factor = factor
         if loss.numel() == 1:

@@ -72,7 +72,10 @@ class DiagnosisTask(StatisticsTask):
     def trace(self, side: SidePass | None) -> NonFiniteOrigin | None:
         """In place of ``begin``: run the batch that gave NaN again, if there is one to run."""
         self._measurement, self._is_rerun = self._new_measurement(live=False), True
-        return self._measurement.trace(side) if side else None
+        if side:
+            return self._measurement.trace(side)
+        self._measurement.recorder.hooks.detach()  # They and the recorder hold each other.
+        return None
 
     @override
     def end(self) -> RankResults:

@@ -53,6 +53,12 @@ class Attachments(ExitStack):
             finally:
                 torch_internals.set_compiler(compiler)
 
+        @self.callback
+        def forget() -> None:
+            """Whoever keeps its own entry forms a cycle, which would keep the user's model."""
+            nonlocal action
+            del action
+
         return cast(Action, torch_internals.never_traced(entry))
 
     def patch(self, owner: Any, name: str, before: Any, after: Any = None, **kind: bool) -> None:
@@ -72,6 +78,7 @@ class Attachments(ExitStack):
 
     def close(self) -> None:
         self.is_live = False
+        self._on_failure = lambda error: None  # An import hook may keep us, but not our owner.
         torch_internals.remove_mode()
         super().close()
 

@@ -98,6 +98,38 @@ def test_a_finished_watch_keeps_no_model_and_can_go_on_while_there_is_one():
     assert alive() is None
 
 
+def watched(model, *arguments, has_nan=False):
+    optimizer = sgd(model)
+    with lg.watch(*arguments) as monitor:
+        train(model, optimizer, 5)
+        if has_nan:
+            model[0].bias.detach().fill_(torch.nan)
+            train(model, optimizer, 5)
+    return monitor
+
+
+CALLS = {
+    "watch(model)": lambda model: watched(model, model),
+    "watch()": watched,
+    "a NaN": lambda model: watched(model, model, has_nan=True),
+    "diagnose": lambda model: lg.diagnose(model, torch.randn(32, 8)),
+    "initialize": lambda model: lg.initialize(model, "lsuv", torch.randn(32, 8)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_deleted_model_is_freed_without_a_garbage_collection(call):
+    CALLS[call](network())  # A first import can leave a cycle that holds its callers' frames.
+    gc.disable()
+    try:
+        result = CALLS[call](model := network())
+        weights = weakref.ref(model[0].weight)
+        del model
+        assert result is not None and weights() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.slow
 def test_sigterm_still_kills_the_process_and_the_last_steps_are_written():
     code = """

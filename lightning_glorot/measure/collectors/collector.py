@@ -1,5 +1,6 @@
 """The base of the collectors."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -29,7 +30,9 @@ class Collector(ABC, Generic[Result]):
     subject: ClassVar[str]
 
     def __init__(self, finder: LayerFinder, tensors: TensorRecorder, training: Training) -> None:
-        self.finder, self._tensors, self.training = finder, tensors, training
+        # The finder holds us. A cycle would keep the model's memory until a garbage collection.
+        self.finder: LayerFinder = weakref.proxy(finder)
+        self._tensors, self.training = tensors, training
         self._kept: set[Hashable] = set()
 
     def on_batch(self, tensor: Tensor) -> None:
@@ -84,11 +87,13 @@ class Collector(ABC, Generic[Result]):
 
     def keep(self, key: Hashable, measure: Callable[..., Tensor], *tensors: Tensor) -> None:
         """Keep ``measure(*tensors)``, once for each key, in full precision and outside autograd."""
-        self._once(key, tensors, lambda: self._tensors.keep(self, key, measure(*tensors)))
+        self._once(key, tensors, lambda: self._tensors.keep(type(self), key, measure(*tensors)))
 
     def keep_row(self, key: Hashable, measure: Measure, tensor: Tensor, sample: Measure) -> None:
         """Like ``keep``, but ``measure`` takes a stack of many ``sample(tensor)``, a row each."""
-        self._once(key, [tensor], lambda: self._tensors.measure(self, key, measure, sample(tensor)))
+        self._once(
+            key, [tensor], lambda: self._tensors.measure(type(self), key, measure, sample(tensor))
+        )
 
     def _once(self, key: Hashable, tensors: Sequence[Tensor], keep: Callable[[], None]) -> None:
         if key in self._kept or any(t.is_nested or is_sharded(t) or not t.numel() for t in tensors):
