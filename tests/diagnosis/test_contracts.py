@@ -135,14 +135,23 @@ def test_the_last_token_is_the_one_that_is_pooled(side):
     assert warned(monitor) == ([CONTRACTS[side]] if side in CONTRACTS else [])
 
 
-@pytest.mark.parametrize("keeps_end", [False, True])
-def test_an_end_token_is_a_label(keeps_end):
-    with watch(model := Reader(20), optimizer := sgd(model), strict=True) as monitor:
+class Writer(Reader):
+    def generate(self, ids):
+        return torch.cat([ids, self(ids)[:, -1:].argmax(2)], 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keeps_end", "severities"),
+    [(Writer, False, ["warning"]), (Writer, True, []), (Reader, False, ["info"])],
+)
+def test_an_end_token_is_a_label_of_a_model_that_must_stop(kind, keeps_end, severities):
+    with watch(model := kind(20), optimizer := sgd(model), strict=True) as monitor:
         for _ in range(5):
             ids, lengths = texts()
             labels = ids.masked_fill(torch.arange(16) >= lengths + keeps_end, -100)
             update(optimizer, F.cross_entropy(model(ids)[:, :-1].mT, labels[:, 1:]))
-    assert warned(monitor) == ([] if keeps_end else ["bad_targets"])
+    found = [(finding.rule, finding.severity) for finding in monitor.findings]
+    assert found == [("bad_targets", severity) for severity in severities]
 
 
 @pytest.mark.parametrize(

@@ -192,11 +192,18 @@ def test_any_loss_responds_as_its_gradient_predicts(fault, expected):
 
 
 @pytest.mark.parametrize(
-    ("is_training", "scored", "expected"),
-    [(True, 2, "warning"), (True, 1, "info"), (True, 0, "info"), (False, 2, None)],
+    ("is_training", "scored", "adapts_norms", "expected"),
+    [
+        (True, 2, False, {"train_eval_mismatch": "warning"}),
+        (True, 2, True, {"train_eval_mismatch": "info", "not_optimized": "info"}),
+        (True, 1, False, {"train_eval_mismatch": "info"}),
+        (True, 0, False, {"train_eval_mismatch": "info"}),
+        (False, 2, False, {}),
+    ],
 )
-def test_a_batch_norm_is_in_eval_mode_during_validation(is_training, scored, expected):
+def test_a_batch_norm_is_in_eval_mode_in_validation(is_training, scored, adapts_norms, expected):
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
+    model[::3].requires_grad_(not adapts_norms)
 
     def loss():
         x, y = examples(64)
@@ -209,8 +216,7 @@ def test_a_batch_norm_is_in_eval_mode_during_validation(is_training, scored, exp
                 [loss() for _ in range(scored)] or model(examples(64)[0])
                 model.train()
 
-    found = severities(findings_of(model, loss, 50, after_step=validate))
-    assert found == ({"train_eval_mismatch": expected} if expected else {})
+    assert severities(findings_of(model, loss, 50, after_step=validate)) == expected
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD])

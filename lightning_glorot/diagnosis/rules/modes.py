@@ -11,6 +11,7 @@ from lightning_glorot.diagnosis.rule import Doc, Fault, Phase, Requirement, Rule
 from lightning_glorot.measure.batch_norm import Statistics
 from lightning_glorot.measure.collectors.inputs import InputCollector
 from lightning_glorot.measure.collectors.modes import ModeCollector
+from lightning_glorot.measure.collectors.step_facts import StepFactsCollector
 from lightning_glorot.measure.validation import Validation
 
 train_eval_mismatch = Rule(
@@ -28,10 +29,10 @@ train_eval_mismatch = Rule(
         limits="""It follows one batch of the validations that you run anyway: the first four, and
         then ever fewer. It does so on rank 0, and not for a compiled model. Dropout is only info if
         the model runs several times on one input, as it does for Monte Carlo dropout. A batch norm
-        in training mode is only info if the output meets no targets, or if the pass could be one on
-        the training batch.""",
+        in training mode is only info if the output meets no targets, if the pass could be one on
+        the training batch, or if no weight matrix is trainable, as in test-time adaptation.""",
     ),
-    needs=(ModeCollector, InputCollector),
+    needs=(ModeCollector, InputCollector, StepFactsCollector),
     requires=(
         Requirement("no validation has been seen", lambda evidence: evidence.history.validations),
     ),
@@ -88,6 +89,12 @@ def _dropout_in_validation(validation: Validation, history: History) -> Fault | 
     return Fault(severity, [dropout.module], message, {}, remedy, dropout.source)
 
 
+@tracked
+def matrices_are_frozen(evidence: Evidence) -> float:
+    matrices = {name for name, s in evidence.snapshot.parameters.items() if len(s.shape) > 1}
+    return bool(matrices) and matrices.isdisjoint(evidence[StepFactsCollector].trainable)
+
+
 @train_eval_mismatch.check(Phase.VALIDATION, order=11)
 def _batch_norm_in_training_mode(validation: Validation, history: History) -> Fault | None:
     """The pass may draw a GAN's samples, refresh the statistics or score the training batch."""
@@ -99,7 +106,10 @@ def _batch_norm_in_training_mode(validation: Validation, history: History) -> Fa
     )
     remedy = Remedy("model.eval()", "Before that pass, if it is a validation.")
     is_other_size = validation.examples != validations.of_training(history, "examples")
-    severity = warning_if(bool(validation.score) and (validation.is_repeated or is_other_size))
+    is_validation = bool(validation.score) and (validation.is_repeated or is_other_size)
+    # Test-time adaptation trains only the norms, and wants the statistics of each batch.
+    is_adapting = history.past(matrices_are_frozen.__name__)[-1:] == [True]
+    severity = warning_if(is_validation and not is_adapting)
     return Fault(severity, [norm.module], message, {}, remedy, norm.source)
 
 

@@ -28,7 +28,7 @@ bad_targets = Rule(
         That is a warning if the target is one column of a table or holds added noise, and otherwise
         info. Or the targets of a next-token model are the inputs shifted by anything but one
         position, or three quarters of them are padding, or its texts differ in length and no end
-        token is a label.""",
+        token is a label. The last is only info unless the model has a method `generate`.""",
         matters="""The model learns exactly what the targets say, which is nothing, a constant, or
         how to copy its input.""",
         example="loss = gpt2(input_ids=ids[:, :-1], labels=ids[:, 1:]).loss  # It shifts again.",
@@ -92,11 +92,12 @@ def ends_of_texts(evidence: Evidence) -> dict[str, float] | None:
     labels = evidence[TokenCollector].labels
     if not labels or labels.shift != 1:
         return None
-    return {"pairs": labels.ends, "equal": labels.equal_ends}
+    return {"pairs": labels.ends, "equal": labels.equal_ends, "generates": labels.can_generate}
 
 
 @bad_targets.check(Phase.CAUSE, order=34)
 def _no_end_token(evidence: Evidence) -> Fault | None:
+    """A recommender also predicts the next token, but it never has to stop."""
     pairs, equal = (sum(evidence.past(ends_of_texts, name)) for name in ("pairs", "equal"))
     if pairs < ENOUGH_ENDS or equal > SAME_END * pairs:
         return None
@@ -104,7 +105,8 @@ def _no_end_token(evidence: Evidence) -> Fault | None:
     advice = (
         "End each text in the end token. Mask the padding by attention_mask, and not by its id."
     )
-    return Fault("warning", [], message, {}, Remedy(comment=advice))
+    severity = warning_if(any(evidence.past(ends_of_texts, "generates")))
+    return Fault(severity, [], message, {}, Remedy(comment=advice))
 
 
 @tracked

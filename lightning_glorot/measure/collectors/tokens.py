@@ -31,12 +31,14 @@ class Labels(NamedTuple):
         shift: By how many positions they are the tokens moved, or ``None`` if all are ignored.
         is_inside: Whether it was the model that last handled them.
         ends, equal_ends: How many pairs of rows end early, and how many in the same label.
+        can_generate: Whether a module of the model has a method ``generate``.
     """
 
     shift: int | None
     is_inside: bool
     ends: float
     equal_ends: float
+    can_generate: bool
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,9 @@ class TokenCollector(Collector[Tokens]):
             shift = sequences.shifts_by_axis(kept.get(("shifts", index), ())).get(1)
             largest, ends, equal_ends = kept.get(("ends", index), (0, 0, 0))
             if shift or largest < 0:
-                return replace(tokens, labels=Labels(shift, is_inside, ends, equal_ends))
+                can_generate = any(hasattr(type(m), "generate") for m in self.finder.module_names)
+                labels = Labels(shift, is_inside, ends, equal_ends, can_generate)
+                return replace(tokens, labels=labels)
         return tokens
 
     def _on_loss_call(self, call: Call, rows: int, logits: Tensor, labels: Tensor) -> None:
