@@ -27,7 +27,7 @@ class ModelCalls:
     """Reports the calls of a model's modules, from ``attach`` to ``detach``.
 
     Args:
-        on_module: Gets the module, its arguments, and whether no other of the model's is running.
+        on_module: Gets the module, its arguments, and whether it begins a pass of the model.
             It also gets a copy of the whole model that runs without autograd.
         on_clipping: Gets a tensor, or a list, that is about to be scaled or clamped in place.
 
@@ -54,7 +54,7 @@ class ModelCalls:
         )
         self._outermost: nn.Module | None = None
         self._copies: dict[int, bool] = {}
-        self._sees_clipping = False
+        self._sees_clipping = self._outermost_has_autograd = False
 
     def attach(self, *, anew: bool = False) -> None:
         """``anew`` looks again at which modules the model has."""
@@ -84,19 +84,21 @@ class ModelCalls:
             return
         if self._sees_clipping:
             self.ignore_clipping()
-        if torch.is_grad_enabled():
+        if has_autograd := torch.is_grad_enabled():
             self.without_gradients[id(module)] = ()
         elif id(module) not in self.without_gradients:
             self.without_gradients[id(module)] = shapes_of_weights(module)
         if module in self._modules:
-            if is_outermost := self._outermost is None:
-                self._outermost = module
+            # Test-time adaptation is called without autograd, and turns it on to train a part.
+            begins_training = has_autograd and module.training and not self._outermost_has_autograd
+            if is_outermost := self._outermost is None or begins_training:
+                self._outermost, self._outermost_has_autograd = module, has_autograd
             self._on_module(module, args, is_outermost)
         elif (inner := unwrap(module)) in self._modules:
             if inner is self._model and not any(module in w.modules() for w in self.wrappers):
                 self.wrappers.append(module)
             self._on_module(inner, args, False)  # The hooks may not run inside this wrapper.
-        elif self._outermost is None and not torch.is_grad_enabled() and self._is_copy(module):
+        elif self._outermost is None and not has_autograd and self._is_copy(module):
             self._on_module(module, args, True)  # An average of the weights may be validated.
 
     def _is_copy(self, module: nn.Module) -> bool:

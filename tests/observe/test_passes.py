@@ -124,3 +124,49 @@ def test_a_step_that_calls_no_module_names_that_and_not_the_compiler(monkeypatch
         loss_of(lambda x: F.linear(x, model.weight, model.bias)).backward()
         optimizer.step()
     assert any("did not call the model" in note for note in monitor.snapshot.not_measured)
+
+
+class Adapter(nn.Module):
+    """It is called without autograd, and turns that on to learn from each batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = network()
+        self.optimizer = sgd(self.network)
+
+    @torch.enable_grad()
+    def forward(self):
+        train(self.network, self.optimizer)
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_model_that_turns_autograd_on_itself_is_measured(is_given):
+    def snapshot(has_autograd):
+        model = Adapter()
+        given = model if is_given else None
+        with watch(given, strict=True) as monitor, torch.set_grad_enabled(has_autograd):
+            for _ in range(9):
+                model()
+        return monitor.snapshot
+
+    found, expected = snapshot(False), snapshot(True)
+    assert expected.layers and found == expected
+
+
+def test_a_validation_that_turns_autograd_on_is_followed_to_its_end():
+    class ForceField(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.energy = network()
+
+        @torch.enable_grad()
+        def forward(self, x):
+            energy = F.dropout(self.energy(x.requires_grad_()), 0.1).sum()  # Also in eval mode.
+            return torch.autograd.grad(energy, x, create_graph=self.training)[0]
+
+    with watch(model := ForceField(), optimizer := sgd(model), strict=True) as monitor:
+        for _ in range(3):
+            train(model.train(), optimizer, 3)
+            with torch.no_grad():
+                loss_of(model.eval())
+    assert "train_eval_mismatch" in warned(monitor)
