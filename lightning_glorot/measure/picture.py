@@ -129,7 +129,8 @@ def _draw(panel: _Panel, now: Snapshot, then: Snapshot | None) -> Image.Image:
     for series, kind, colour in _lines(panel, now, earlier):
         of_kind = [(i, series.get(name)) for i, name in enumerate(current) if name in kind]
         points = [(x(i), y(height_of(v))) for i, v in of_kind if v is not None and math.isfinite(v)]
-        draw.line(points, colour, width=2)
+        if len(points) > 1:
+            draw.line(points, colour, width=2)
         radius = 3 if len(current) <= 40 else 1
         for px, py in points:
             draw.ellipse([px - radius, py - radius, px + radius, py + radius], colour)

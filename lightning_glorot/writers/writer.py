@@ -2,7 +2,8 @@
 
 import textwrap
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -84,7 +85,9 @@ class Writer:
         scalars, histograms, remarks = self._tags.of(snapshot, everything=everything)
         scalars = {tag: value for tag, value in scalars.items() if self._claim(tag, step)}
         histograms = {tag: value for tag, value in histograms.items() if self._claim(tag, step)}
-        picture = self._picture(source, snapshot, step)
+        picture: dict[str, Any] = {}
+        with self._failing_alone(source, "its pictures"):
+            picture = self._picture(source, snapshot, step)
         self._write_run_file(lambda file: file.add_snapshot(snapshot, step))
         self._write_events(lambda file: file.add_values(step, scalars, histograms, picture))
         self._write_events(lambda file: file.add_charts(set(scalars)))
@@ -134,7 +137,8 @@ class Writer:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         if folder := self.run_folder:
-            self._attempt(partial(save_summary, summary), folder, SUMMARY)
+            with self._failing_alone(folder, SUMMARY):
+                save_summary(summary, folder)
 
     def attach_report(self, make_page: Callable[[str], str]) -> None:
         """Give it to the loggers that take files. ``make_page`` gets the folder of the run."""
@@ -155,16 +159,19 @@ class Writer:
 
     def _write_run_file(self, add: Callable[[RunFile], None]) -> None:
         for file in self._run_files:
-            self._attempt(add, file, "its run file for now")
+            with self._failing_alone(file, "its run file for now"):
+                add(file)
 
     def _write_events(self, add: Callable[[EventFile], None]) -> None:
         for file in self._event_files:
-            self._attempt(add, file, "its event file for now")
+            with self._failing_alone(file, "its event file for now"):
+                add(file)
 
     def _write_trackers(self, add: Callable[[Tracker], None]) -> None:
         for tracker in self._trackers:
             if tracker not in self._failed:
-                self._attempt(add, tracker, type(tracker.logger).__name__)
+                with self._failing_alone(tracker, type(tracker.logger).__name__):
+                    add(tracker)
 
     def _picture(self, source: str, snapshot: Snapshot, step: int) -> dict[str, Any]:
         """A picture costs as much as all the rest, so after the first steps it is drawn rarely."""
@@ -191,9 +198,10 @@ class Writer:
             self._show(f"lightning-glorot: {note}")
         return new
 
-    def _attempt(self, add: Callable[[Any], None], output: object, name: str) -> None:
+    @contextmanager
+    def _failing_alone(self, output: object, name: str) -> Iterator[None]:
         try:
-            add(output)
+            yield
         except Exception as error:
             contain(error)
             if output not in self._failed:

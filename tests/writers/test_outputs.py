@@ -119,6 +119,18 @@ def test_a_deleted_folder_does_not_crash_a_run_with_a_csv_logger():
         assert fit(CSVLogger("logs"), remove, GlorotMonitor(), task=Quiet).global_step == 70
 
 
+def test_a_picture_that_cannot_be_drawn_costs_no_measurement(monkeypatch):
+    monkeypatch.delattr("PIL.ImageDraw.ImageDraw.line")
+    with pytest.warns(RuntimeWarning, match="stopped writing to its pictures"):
+        folder = fit(TensorBoardLogger("logs"), GlorotMonitor(), steps=10).log_dir
+    (run,) = runs_in(report("logs"))
+    events = read_events(folder)
+    assert run["steps"] == [0, 1, 2, 4, 8] and not events.Tags()["images"]
+    assert [event.step for event in events.Histograms(events.Tags()["histograms"][0])] == run[
+        "steps"
+    ]
+
+
 def test_the_users_layout_stays_and_their_file_is_the_one_that_tensorboard_follows():
     class Charts(Logging):
         def on_train_start(self):
