@@ -55,7 +55,7 @@ def test_modes_and_rotation_do_not_matter(colour):
     variants = [
         lambda image: (image.convert("RGB"), "bmp", {}),
         lambda image: (image.convert("RGBA"), "png", {}),
-        lambda image: (image.convert("RGB").quantize(256), "png", {}),
+        lambda image: (image.convert("RGB").quantize(256, Image.Quantize.MEDIANCUT), "png", {}),
         lambda image: (image.convert("RGB").convert("CMYK"), "tiff", {}),
         rotated,
     ]
