@@ -86,7 +86,7 @@ class Writer:
         scalars = {tag: value for tag, value in scalars.items() if self._claim(tag, step)}
         histograms = {tag: value for tag, value in histograms.items() if self._claim(tag, step)}
         picture: dict[str, Any] = {}
-        with self._failing_alone(source, "its pictures"):
+        with self._failing_alone(source, "its pictures for now"):
             picture = self._picture(source, snapshot, step)
         self._write_run_file(lambda file: file.add_snapshot(snapshot, step))
         self._write_events(lambda file: file.add_values(step, scalars, histograms, picture))

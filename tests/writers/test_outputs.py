@@ -126,9 +126,8 @@ def test_a_picture_that_cannot_be_drawn_costs_no_measurement(monkeypatch):
     (run,) = runs_in(report("logs"))
     events = read_events(folder)
     assert run["steps"] == [0, 1, 2, 4, 8] and not events.Tags()["images"]
-    assert [event.step for event in events.Histograms(events.Tags()["histograms"][0])] == run[
-        "steps"
-    ]
+    histograms = events.Histograms(events.Tags()["histograms"][0])
+    assert [event.step for event in histograms] == run["steps"]
 
 
 def test_the_users_layout_stays_and_their_file_is_the_one_that_tensorboard_follows():
